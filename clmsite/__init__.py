@@ -1,0 +1,1 @@
+"""The CLM server: gateway, console and worker supervision."""

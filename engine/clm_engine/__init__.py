@@ -1,0 +1,1 @@
+"""The inference engine. Start from `clm_engine.engine.Engine`."""

@@ -1,0 +1,192 @@
+"""What goes into the engine and what comes out. Plain data, so that it can cross processes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+SuffixMode = Literal["off", "verify", "splice"]
+DType = Literal["float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str
+    """A hub name or a folder."""
+    dtype: DType = "bfloat16"
+    window: int | None = None
+    """The most tokens in a prompt and its reply. By default, what the model and the pool allow."""
+    pool_tokens: int | None = None
+    """By default, sized from free memory."""
+    device: str = "auto"
+    kernels: str = "auto"
+    threads: int | None = None
+    max_running: int = 64
+    """Sequences that share a step. The rest wait."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    max_tokens: int | None = None
+    """A reply also ends, with reason `length`, where the window does."""
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    n: int = 1
+    logprobs: int | None = None
+    """None for no log-probabilities, or how many alternatives to list beside each token."""
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuffixOptions:
+    mode: SuffixMode = "verify"
+    prediction: tuple[int, ...] = ()
+    """Tokens that the client expects in the reply."""
+    recent_replies: bool = False
+    """Also draft from, and add to, the recent replies of this tenant and salt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    prompt: list[int]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    tenant: str = ""
+    cache_salt: str = ""
+    prefix_cache: bool = True
+    """When false, the request neither reads nor writes the prefix cache."""
+    suffix: SuffixOptions = field(default_factory=SuffixOptions)
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    token_bytes: bytes
+    logprob: float
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    chosen: Logprob
+    top: list[Logprob]
+
+
+@dataclass(kw_only=True)
+class DraftTally:
+    """What one source of drafts did for a reply."""
+
+    proposed: int = 0
+    accepted: int = 0
+    """Each accepted token is a forward pass saved."""
+
+
+@dataclass(kw_only=True)
+class PatternTally:
+    """What one approved pattern did for a reply."""
+
+    hits: int = 0
+    passes_saved: int = 0
+    misses: dict[str, int] = field(default_factory=dict)
+    """By reason: `diverged`, `verifier_refused`, `expired` or `load`."""
+    splices: int = 0
+    splice_ms_saved: float = 0.0
+    """Estimated from the measured cost of a pass."""
+    audits: int = 0
+    """Splices that were also computed exactly."""
+    disagreements: int = 0
+    """Audits in which the exact computation would have given other tokens."""
+
+
+@dataclass(kw_only=True)
+class Finish:
+    reason: FinishReason
+    error: str = ""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    forward_passes: int = 0
+    """Those that produced output tokens."""
+    preemptions: int = 0
+    queue_ms: float = 0.0
+    prefill_ms: float = 0.0
+    decode_ms: float = 0.0
+    drafts: dict[str, DraftTally] = field(default_factory=dict)
+    """By source: `pattern`, `context`, `prediction` or `recent`."""
+    patterns: dict[str, PatternTally] = field(default_factory=dict)
+    """By pattern id."""
+    spliced_tokens: int = 0
+    """Above zero, the reply is approximate."""
+
+
+@dataclass(kw_only=True)
+class Output:
+    """What one choice of a request gained in a step. Its last output carries `finish`."""
+
+    request_id: str
+    index: int = 0
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish: Finish | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    model: str
+    dtype: str
+    device: str
+    kernel_path: str
+    fallback_reason: str
+    """Why a faster kernel path is not in use, if there is one."""
+    threads: int
+    window: int
+    vocab_size: int
+    pool_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    waiting: int
+    running: int
+    used_tokens: int
+    """Pool slots that running requests hold."""
+    cached_tokens: int
+    """Pool slots that only the prefix cache holds."""
+    pool_tokens: int
+    steps: int
+    computed_tokens: int
+    generated_tokens: int
+    preemptions: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pattern:
+    """An approved phrase."""
+
+    id: str
+    texts: tuple[str, ...]
+    """The text and its variants. `{name}` is a placeholder; `{{` and `}}` are literal braces."""
+    mode: Literal["verify", "splice"] = "verify"
+    min_confidence: float = 0.85
+    freshness_ttl: float = 3600.0
+    """Seconds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Whitelist:
+    version: int = 0
+    patterns: tuple[Pattern, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What a worker must know that outlives a request."""
+
+    whitelists: dict[str, Whitelist] = field(default_factory=dict)
+    """By tenant."""

@@ -1,0 +1,1 @@
+"""Reuse of recurring phrases: patterns, mining, drafting and splicing."""

@@ -1,0 +1,1 @@
+"""Templates, styles and page scripts of the console."""

@@ -1,0 +1,1 @@
+"""Tensor operations behind one small interface: see `clm_kernels.backend`."""

@@ -1,0 +1,46 @@
+"""The interface between the engine and the hardware."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from clm_kernels.batch import Batch
+from clm_kernels.decoder import DecoderSpec
+
+
+class Backend(ABC):
+    """Owns the weights and the KV pool's tensors, and runs whole steps.
+
+    A pool slot is `page * PAGE_TOKENS + offset`. Who may use a page is the engine's concern.
+    """
+
+    name: str
+    """The kernel path, as the console shows it."""
+    fallback_reason: str = ""
+    """Why a faster path is not in use, if there is one."""
+
+    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
+        self.spec = spec
+        self.dtype = dtype
+        self.device = device
+
+    @abstractmethod
+    def allocate_pool(self, pages: int) -> None:
+        """Create an empty KV pool, in place of any earlier one."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """Write the KV of the batch's tokens and return the logits that its spans ask for.
+
+        The result is float32, [rows, vocab_size], and valid until the next call.
+        """
+
+    @abstractmethod
+    def gather(self, slots: Sequence[int]) -> Tensor:
+        """Copy KV out to the host, as [layers, 2 (key, value), slots, kv_heads, head_dim]."""
+
+    @abstractmethod
+    def scatter(self, slots: Sequence[int], kv: Tensor, shift: int = 0) -> None:
+        """Store gathered KV, with its keys re-rotated to lie `shift` positions later."""
