@@ -133,6 +133,8 @@ class Output:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """Set on one early output with no text, when the request leaves the queue."""
     finish: Finish | None = None
 
 

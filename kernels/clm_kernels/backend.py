@@ -10,6 +10,14 @@ from clm_kernels.batch import Batch
 from clm_kernels.decoder import DecoderSpec
 
 
+class BackendUnavailableError(Exception):
+    """A tuned backend cannot serve here. The message says why, and the reference takes over."""
+
+
+class DeviceLostError(Exception):
+    """The device is in a state that only a new process can leave."""
+
+
 class Backend(ABC):
     """Owns the weights and the KV pool's tensors, and runs whole steps.
 
