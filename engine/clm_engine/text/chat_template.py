@@ -1,0 +1,59 @@
+"""Renders a model's chat template as Transformers does, but always to the same text."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from clm_engine.errors import InvalidRequestError, ModelError
+
+Message = Mapping[str, Any]
+
+# Today's date in a system prompt would empty the prefix cache every midnight. This is the date
+# that Llama 3 templates print when they are given none.
+FIXED_DATE = datetime(2024, 7, 26)
+
+# Marks the text to train on, and renders as its body.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            variables, raise_exception=_raise_exception, strftime_now=FIXED_DATE.strftime
+        )
+        source = _GENERATION_TAG.sub(
+            lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
+        )
+        try:
+            self._template = environment.from_string(source)
+        except TemplateError as error:
+            raise ModelError(f"The model's chat template cannot be read: {error}") from error
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation, followed by the opening of the assistant's turn."""
+        try:
+            return self._template.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=True
+            )
+        except (TemplateError, TypeError) as error:
+            raise InvalidRequestError(
+                f"The model's chat template refused these messages: {error}", param="messages"
+            ) from error
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -1,0 +1,119 @@
+"""Turns messages into the token ids of a prompt. Imports neither torch nor Transformers.
+
+A tokenizer treats the text between two special tokens on its own. So the rendered conversation is
+cut at the special tokens that the template wrote, and each piece between them is tokenised, once,
+with special tokens switched off. The ids equal those of the whole text, except that a message can
+never supply a special token.
+"""
+
+import re
+import secrets
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from clm_engine.text.chat_format import ChatFormat
+from clm_engine.text.chat_template import ChatTemplate, Message
+from clm_engine.text.piece_cache import PieceCache
+
+Piece = str | int
+"""Ordinary text, or the id of a special token."""
+
+# Breaks up special-token text in messages while the template runs. A lone surrogate is in no
+# valid string, so removing it afterwards loses nothing.
+_GUARD = "\ud800"
+_NOTHING = "(?!)"
+
+
+class PromptBuilder:
+    def __init__(self, chat_format: ChatFormat, cache_bytes: int = 32 * 2**20) -> None:
+        self._template = ChatTemplate(chat_format.template, chat_format.special_tokens)
+        self._cache = PieceCache(cache_bytes)
+        self._tokenizer = tokenizer = Tokenizer.from_str(chat_format.tokenizer)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = True
+        self.longest_token_chars: int = max(map(len, tokenizer.get_vocab()))
+
+        self._specials = {
+            token.content: (token_id, token)
+            for token_id, token in tokenizer.get_added_tokens_decoder().items()
+            if token.special
+        }
+        longest_first = sorted(self._specials, key=len, reverse=True)
+        self._special_text = re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
+        self._openings = {text[:end] for text in self._specials for end in range(1, len(text))}
+        self._opening_lengths = {len(opening) for opening in self._openings}
+
+        # SentencePiece tokenizers put a space before the first piece alone. Later pieces follow
+        # this stand-in for the special token before them.
+        self._lead_in = f"<{secrets.token_hex(16)}>"
+        tokenizer.add_tokens([AddedToken(self._lead_in, normalized=False, special=False)])
+
+    def render(self, messages: Sequence[Message]) -> list[Piece]:
+        """Apply the chat template. Raises `InvalidRequestError` if it refuses the messages."""
+        text = self._template.render(self._guard(messages))
+        pieces: list[Piece] = []
+        start, strip_start = 0, False
+        for match in self._special_text.finditer(text):
+            token_id, token = self._specials[match[0]]
+            pieces += [_ordinary(text[start : match.start()], strip_start, token.lstrip), token_id]
+            start, strip_start = match.end(), token.rstrip
+        pieces.append(_ordinary(text[start:], strip_start, False))
+        return [piece for piece in pieces if piece != ""]
+
+    def unseen_chars(self, pieces: Sequence[Piece], scope: Hashable = "") -> int:
+        """How much text `encode` would have to tokenise."""
+        return sum(
+            len(piece)
+            for position, piece in enumerate(pieces)
+            if isinstance(piece, str) and self._cache.get((scope, position > 0), piece) is None
+        )
+
+    def encode(self, pieces: Sequence[Piece], scope: Hashable = "") -> list[int]:
+        """Token ids. Work is reused only within a `scope`, such as a tenant."""
+        prompt: list[int] = []
+        for position, piece in enumerate(pieces):
+            if isinstance(piece, int):
+                prompt.append(piece)
+                continue
+            continues = position > 0
+            token_ids = self._cache.get((scope, continues), piece)
+            if token_ids is None:
+                token_ids = self.encode_continuation(piece) if continues else self._tokenise(piece)
+                self._cache.put((scope, continues), piece, token_ids)
+            prompt.extend(token_ids)
+        return prompt
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Token ids of ordinary text that does not open the prompt, such as a reply."""
+        return self._tokenise(self._lead_in + text)[1:]
+
+    def _tokenise(self, text: str) -> list[int]:
+        # Unlike `encode`, this releases the GIL and tracks no offsets.
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def _guard(self, value: Any) -> Any:
+        if isinstance(value, str):
+            text = self._special_text.sub(lambda match: _GUARD.join(match[0]) + _GUARD, value)
+            # The next message could finish a special token that this one begins.
+            visible = text.rstrip()
+            if any(visible[-length:] in self._openings for length in self._opening_lengths):
+                return visible + _GUARD + text[len(visible) :]
+            return text
+        if isinstance(value, dict):
+            return {self._guard(key): self._guard(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._guard(item) for item in value]
+        return value
+
+
+def _ordinary(text: str, strip_start: bool, strip_end: bool) -> str:
+    """Some special tokens swallow the white space beside them."""
+    text = text.replace(_GUARD, "")
+    if strip_start:
+        text = text.lstrip()
+    return text.rstrip() if strip_end else text
