@@ -1,0 +1,1 @@
+"""Runs the engine outside the web process."""

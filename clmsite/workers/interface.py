@@ -1,0 +1,56 @@
+"""What the gateway and the console need from whatever runs the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from clm_engine.protocol import EngineInfo, EngineStats, Manifest, Output, Request
+from clm_engine.text.prompt import PromptBuilder
+
+WorkerState = Literal["starting", "ready", "restarting", "stopped"]
+
+
+class WorkerUnavailableError(Exception):
+    """No worker can take a request at the moment."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStatus:
+    name: str
+    state: WorkerState
+    error: str = ""
+    """Why it last stopped."""
+    restarts: int = 0
+    pid: int | None = None
+    info: EngineInfo | None = None
+    stats: EngineStats | None = None
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    info: EngineInfo
+    prompts: PromptBuilder
+    loaded_at: int
+    """Unix time."""
+
+
+class Dispatcher(Protocol):
+    """`submit` and `cancel` belong to the server's event loop. Any thread may call the rest."""
+
+    def models(self) -> list[ServedModel]:
+        """The models that can answer now."""
+
+    def statuses(self) -> list[WorkerStatus]: ...
+
+    def submit(self, request: Request, deliver: Callable[[Output], None]) -> str:
+        """Start a request and return the name of its worker, or raise `WorkerUnavailableError`.
+
+        `deliver` is called later, on the event loop. Whatever happens to the worker, each choice
+        gets exactly one output with `finish`.
+        """
+
+    def cancel(self, request_id: str) -> None:
+        """Finish a request early. Does nothing if it has finished."""
+
+    def publish(self, manifest: Manifest) -> None:
+        """Give the manifest to the workers, and to those that start later."""

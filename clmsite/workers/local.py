@@ -1,0 +1,157 @@
+"""The dispatcher of a single machine: one worker process, restarted when it dies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from clm_engine.errors import ModelError
+from clm_engine.protocol import EngineConfig, Finish, Manifest, Output, Request
+from clm_engine.text.prompt import PromptBuilder
+from clmsite.workers import wire
+from clmsite.workers.interface import ServedModel, WorkerStatus, WorkerUnavailableError
+from clmsite.workers.process import WorkerProcess
+
+logger = logging.getLogger(__name__)
+
+FIRST_BACKOFF_SECONDS = 0.25
+MAX_BACKOFF_SECONDS = 30.0
+STABLE_SECONDS = 60.0
+"""A worker that lived this long is restarted without the back-off of earlier deaths."""
+
+
+@dataclass
+class _Job:
+    deliver: Callable[[Output], None]
+    open_choices: set[int]
+
+
+class LocalWorker:
+    """Made on the event loop that runs `supervise`.
+
+    A worker that has requests and completes no step in `stall_seconds` is taken for dead.
+    """
+
+    def __init__(self, config: EngineConfig, stall_seconds: float = 300.0) -> None:
+        self._config = config
+        self._stall_seconds = stall_seconds
+        self._loop = asyncio.get_running_loop()
+        self._status = WorkerStatus(name="local", state="starting")
+        self._process: WorkerProcess | None = None
+        self._model: ServedModel | None = None
+        self._manifest = Manifest()
+        self._jobs: dict[str, _Job] = {}
+        self._last_progress = 0.0
+        self._failure = ""
+        self.loaded = asyncio.Event()
+        """Set when the worker is first ready."""
+
+    def models(self) -> list[ServedModel]:
+        return [self._model] if self._model and self._status.state == "ready" else []
+
+    def statuses(self) -> list[WorkerStatus]:
+        return [self._status]
+
+    def submit(self, request: Request, deliver: Callable[[Output], None]) -> str:
+        if self._process is None or self._status.state != "ready":
+            raise WorkerUnavailableError
+        self._process.send(wire.Submit(request))
+        if not self._jobs:
+            self._last_progress = time.monotonic()
+        self._jobs[request.id] = _Job(deliver, set(range(request.sampling.n)))
+        return self._status.name
+
+    def cancel(self, request_id: str) -> None:
+        if self._process and request_id in self._jobs:
+            self._process.send(wire.Cancel(request_id))
+
+    def publish(self, manifest: Manifest) -> None:
+        self._loop.call_soon_threadsafe(self._apply_manifest, manifest)
+
+    async def supervise(self) -> NoReturn:
+        """Keep a worker running until cancelled. Raises `ModelError` if the first cannot load."""
+        backoff = FIRST_BACKOFF_SECONDS
+        try:
+            while True:
+                born = time.monotonic()
+                error = await self._run_one_life()
+                if not self.loaded.is_set():
+                    raise ModelError(error)
+                if time.monotonic() - born > STABLE_SECONDS:
+                    backoff = FIRST_BACKOFF_SECONDS
+                logger.error("%s Restarting it in %.2g s.", error, backoff)
+                await asyncio.sleep(backoff)
+                backoff = min(backoff * 2, MAX_BACKOFF_SECONDS)
+                self._status = replace(self._status, restarts=self._status.restarts + 1)
+        finally:
+            self._status = replace(self._status, state="stopped")
+
+    async def _run_one_life(self) -> str:
+        """Returns why the worker ended."""
+        self._failure = ""
+        self._process = process = await WorkerProcess.spawn()
+        self._status = replace(self._status, pid=process.pid)
+        watchdog = asyncio.create_task(self._kill_if_stalled(process))
+        try:
+            process.send(wire.Load(self._config))
+            process.send(wire.ApplyManifest(self._manifest))
+            while event := await process.receive():
+                await self._handle(event)
+        finally:
+            watchdog.cancel()
+            self._process = None
+            self._status = replace(self._status, state="restarting", pid=None, stats=None)
+            self._fail_jobs()
+            ending = await process.close()
+        self._status = replace(self._status, error=self._failure or ending)
+        return self._status.error
+
+    async def _handle(self, event: wire.Event) -> None:
+        match event:
+            case wire.Progress(outputs, stats):
+                self._last_progress = time.monotonic()
+                if stats:
+                    self._status = replace(self._status, stats=stats)
+                for output in outputs:
+                    self._route(output)
+            case wire.Ready(info, stats, chat_format):
+                prompts = await asyncio.to_thread(PromptBuilder, chat_format)
+                self._model = ServedModel(info, prompts, loaded_at=int(time.time()))
+                self._status = replace(self._status, state="ready", info=info, stats=stats)
+                self.loaded.set()
+            case wire.Failed(error):
+                self._failure = error
+
+    def _route(self, output: Output) -> None:
+        job = self._jobs.get(output.request_id)
+        if job is None or output.index not in job.open_choices:
+            return
+        if output.finish:
+            job.open_choices.remove(output.index)
+            if not job.open_choices:
+                del self._jobs[output.request_id]
+        try:
+            job.deliver(output)
+        except Exception:
+            # One request's fault must not end the others.
+            logger.exception("An output of %s was not delivered.", output.request_id)
+
+    def _fail_jobs(self) -> None:
+        finish = Finish(reason="error", error="The worker stopped before the reply was complete.")
+        for request_id, job in list(self._jobs.items()):
+            for index in sorted(job.open_choices):
+                self._route(Output(request_id=request_id, index=index, finish=finish))
+
+    def _apply_manifest(self, manifest: Manifest) -> None:
+        if manifest != self._manifest:
+            self._manifest = manifest
+            if self._process:
+                self._process.send(wire.ApplyManifest(manifest))
+
+    async def _kill_if_stalled(self, process: WorkerProcess) -> None:
+        while not self._jobs or time.monotonic() - self._last_progress < self._stall_seconds:
+            await asyncio.sleep(self._stall_seconds / 10)
+        self._failure = f"The worker made no progress for {self._stall_seconds:g} s."
+        process.kill()

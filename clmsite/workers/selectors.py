@@ -1,0 +1,13 @@
+from clmsite.workers import registry
+from clmsite.workers.interface import ServedModel, WorkerStatus
+
+
+def worker_statuses() -> list[WorkerStatus]:
+    """Empty outside a running server. Never waits for a worker."""
+    dispatcher = registry.current()
+    return dispatcher.statuses() if dispatcher else []
+
+
+def served_models() -> list[ServedModel]:
+    dispatcher = registry.current()
+    return dispatcher.models() if dispatcher else []
