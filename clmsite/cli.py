@@ -1,0 +1,59 @@
+"""The `clm` program: Django's commands, over a data folder that sets itself up."""
+
+import os
+import sys
+from importlib.metadata import version
+
+import django
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import ManagementUtility, get_commands, load_command_class
+from django.db import DatabaseError
+
+from clmsite import datadir
+
+HELP_FLAGS = {"-h", "--help"}
+# These need no database, or must see it as it is.
+UNMIGRATED = {"check", "makemigrations", "migrate", "showmigrations", "spectacular", "sqlmigrate"}
+
+
+class Program(ManagementUtility):
+    def main_help_text(self, commands_only: bool = False) -> str:
+        if commands_only:
+            return super().main_help_text(commands_only)
+        own = {name: app for name, app in get_commands().items() if app.startswith("clmsite.")}
+        lines = ["usage: clm COMMAND [options]", "", "Commands:"]
+        for name in sorted(own, key=lambda name: (name != "serve", name)):
+            lines.append(f"  {name:<10} {load_command_class(own[name], name).help}")
+        lines += [
+            "",
+            "'clm COMMAND --help' describes one. Settings are CLM_* environment variables.",
+            "Django's commands work too: 'clm help --commands' lists them all.",
+            f"Data folder: {settings.CLM.data_dir}",
+        ]
+        return "\n".join(lines)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments in (["--version"], ["version"]):
+        print(f"clm {version('clm')}")
+        return
+    # Not a default: the shell may hold the setting of another Django project.
+    os.environ["DJANGO_SETTINGS_MODULE"] = "clmsite.settings"
+    try:
+        django.setup()
+        if _needs_database(arguments):
+            datadir.migrate(settings.CLM.data_dir)
+    except ImproperlyConfigured as error:
+        sys.exit(f"clm cannot start with these settings.\n{error}")
+    except DatabaseError as error:
+        place = "CLM_DATABASE_URL" if settings.CLM.database_url else settings.CLM.data_dir
+        sys.exit(f"clm cannot use the database in {place}: {error}")
+    Program(["clm", *arguments]).execute()
+
+
+def _needs_database(arguments: list[str]) -> bool:
+    if not arguments or HELP_FLAGS.intersection(arguments):
+        return False
+    return arguments[0] in get_commands().keys() - UNMIGRATED

@@ -1,0 +1,101 @@
+"""The `CLM_*` environment variables, checked once at start-up. Read them from `settings.CLM`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import dj_database_url
+from django.core.exceptions import ImproperlyConfigured
+from platformdirs import user_data_path
+from pydantic import Field, HttpUrl, PositiveInt, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from clm_engine.protocol import DType
+
+PREFIX = "CLM_"
+Secret = Annotated[str | None, Field(repr=False)]
+
+
+class Config(BaseSettings):
+    """Each field is described in docs/settings.md."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, frozen=True, validate_default=True
+    )
+
+    data_dir: Path = Field(default_factory=lambda: user_data_path("clm", appauthor=False))
+    database_url: Secret = None
+
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    dtype: DType = "bfloat16"
+    window: PositiveInt | None = None
+    pool_tokens: PositiveInt | None = None
+    device: str = "auto"
+    kernels: str = "auto"
+    threads: PositiveInt | None = None
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    public_url: HttpUrl | None = None
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ("*",)
+
+    api_key: Secret = None
+    admin_password: Secret = None
+    metrics_token: Secret = None
+
+    max_body_bytes: PositiveInt = 16 * 1024 * 1024
+    max_messages: PositiveInt = 10_000
+    max_queue: PositiveInt = 256
+
+    @field_validator("data_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _comma_separated(cls, hosts: object) -> object:
+        return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+    @field_validator("api_key", "metrics_token")
+    @classmethod
+    def _fits_a_header(cls, token: str | None) -> str | None:
+        if token is None:
+            return None
+        if not re.fullmatch(r"[!-~]+", token.strip()):
+            raise ValueError("use visible ASCII characters only, without spaces")
+        return token.strip()
+
+    @field_validator("database_url")
+    @classmethod
+    def _names_a_database(cls, url: str | None) -> str | None:
+        if url is not None:
+            try:
+                dj_database_url.parse(url)
+            except ValueError:
+                raise ValueError("expected a URL like postgres://user:password@host/name") from None
+        return url
+
+    @field_validator("public_url")
+    @classmethod
+    def _has_no_path(cls, url: HttpUrl | None) -> HttpUrl | None:
+        if url is not None and url.path != "/":
+            raise ValueError("CLM needs a host name of its own; leave out the path")
+        return url
+
+    @property
+    def public_origin(self) -> str | None:
+        return str(self.public_url).rstrip("/") if self.public_url else None
+
+
+def load_config() -> Config:
+    """Read the environment. An error names each bad variable, and never repeats its value."""
+    try:
+        return Config()
+    except ValidationError as error:
+        problems = [
+            f"{PREFIX}{str(problem['loc'][0]).upper()}: "
+            f"{problem['msg'].removeprefix('Value error, ')}"
+            for problem in error.errors()
+        ]
+        raise ImproperlyConfigured("\n".join(problems)) from None

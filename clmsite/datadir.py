@@ -1,0 +1,37 @@
+"""The data folder: made on first use, with its secret key and an up-to-date database."""
+
+import secrets
+import tempfile
+from pathlib import Path
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+from filelock import FileLock
+
+
+def secret_key(data_dir: Path) -> str:
+    """The key that signs sessions. The first caller makes the folder and the key."""
+    path = data_dir / "secret_key"
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(data_dir / "secret_key.lock"):
+            if not path.exists() or not path.stat().st_size:
+                # A temporary file is readable by its owner alone.
+                with tempfile.NamedTemporaryFile("w", dir=data_dir, delete=False) as draft:
+                    draft.write(secrets.token_urlsafe(50))
+                Path(draft.name).replace(path)
+            return path.read_text().strip()
+    except OSError as error:
+        raise ImproperlyConfigured(
+            f"CLM_DATA_DIR: cannot use {data_dir} as the data folder ({error.strerror})"
+        ) from None
+
+
+def migrate(data_dir: Path) -> None:
+    """Apply pending migrations. Commands that start together take turns."""
+    with FileLock(data_dir / "migrate.lock"):
+        executor = MigrationExecutor(connection)
+        if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)

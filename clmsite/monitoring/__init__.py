@@ -1,0 +1,1 @@
+"""The request log: one record for each request."""

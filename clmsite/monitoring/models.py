@@ -1,0 +1,103 @@
+import json
+from typing import Any
+
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from clmsite.tenants.models import ApiKey, Tenant
+
+
+class ReadableJSONEncoder(json.JSONEncoder):
+    """Stores Chinese as itself, not as escapes, so that the log can be searched for it."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{**options, "ensure_ascii": False})
+
+
+class Source(models.TextChoices):
+    API = "api", "API"
+    PLAYGROUND = "playground"
+
+
+class Status(models.TextChoices):
+    OK = "ok", "OK"
+    CANCELLED = "cancelled"  # The client hung up.
+    REFUSED = "refused"  # A 4xx: a bad request, a rate limit or a full queue.
+    ERROR = "error"  # The server's fault.
+
+
+class RequestRecord(models.Model):
+    """One chat request. Build it unsaved and hand it to `recorder.record`."""
+
+    request_id = models.CharField(max_length=64, unique=True)
+    created = models.DateTimeField(default=timezone.now, db_index=True)
+    tenant = models.ForeignKey(
+        Tenant, on_delete=models.CASCADE, related_name="requests", db_index=False
+    )
+    key = models.ForeignKey(ApiKey, null=True, on_delete=models.SET_NULL, related_name="requests")
+    source = models.CharField(max_length=16, choices=Source, default=Source.API)
+    model = models.TextField(blank=True)
+    worker = models.TextField(blank=True)
+
+    status = models.CharField(max_length=16, choices=Status, default=Status.OK)
+    error = models.TextField(blank=True)
+    finish_reason = models.CharField(max_length=32, blank=True)
+    streamed = models.BooleanField(default=False)
+
+    submitted_tokens = models.PositiveIntegerField(default=0)
+    prompt_tokens = models.PositiveIntegerField(default=0)
+    cached_tokens = models.PositiveIntegerField(default=0)
+    completion_tokens = models.PositiveIntegerField(default=0)
+    forward_passes = models.PositiveIntegerField(default=0)
+    miss_reason = models.CharField(max_length=64, blank=True)
+
+    first_token_ms = models.FloatField(null=True)
+    total_ms = models.FloatField(default=0.0)
+    # Milliseconds by stage, such as {"tokenize": 1.2, "queue": 0.1, "prefill": 40, "decode": 310}.
+    timings_ms = models.JSONField(default=dict)
+    # {"drafts": {source: DraftTally}, "patterns": {id: PatternTally}, "spliced_tokens": n}
+    reuse = models.JSONField(default=dict)
+
+    policy_version = models.PositiveIntegerField(default=1)
+    # A hash that the turns of one conversation share.
+    conversation = models.CharField(max_length=64, blank=True, db_index=True)
+    # Sampling settings. They outlive the text, so they must hold none.
+    parameters = models.JSONField(default=dict)
+
+    # The text comes last, so that SQLite reads the other columns without paging through it.
+    # OpenAI's messages, and one string for each choice. Null where the tenant keeps no text.
+    messages = models.JSONField(null=True, encoder=ReadableJSONEncoder)
+    replies = models.JSONField(null=True, encoder=ReadableJSONEncoder)
+
+    class Meta:
+        ordering = ["-created"]
+        indexes = [
+            models.Index(fields=["tenant", "created"], name="request_by_tenant"),
+            models.Index(
+                fields=["tenant", "created"],
+                condition=models.Q(messages__isnull=False),
+                name="request_with_text",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.request_id
+
+    def get_absolute_url(self) -> str:
+        return reverse("requests:detail", args=[self.request_id])
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+    @property
+    def tokens_per_pass(self) -> float | None:
+        return self.completion_tokens / self.forward_passes if self.forward_passes else None
+
+    def drop_text(self) -> None:
+        self.messages = self.replies = None

@@ -1,0 +1,26 @@
+"""Erases message text that a tenant no longer keeps. Counts and timings stay."""
+
+from datetime import timedelta
+
+from django.utils import timezone
+
+from clmsite.monitoring.models import RequestRecord
+from clmsite.tenants.models import Tenant
+
+# Small enough that SQLite's one write lock is soon free for the recorder.
+BATCH_SIZE = 500
+
+
+def purge_expired_text() -> int:
+    """Erase every tenant's expired text, and return the number of requests that lost theirs."""
+    return sum(purge_tenant_text(tenant) for tenant in Tenant.objects.all())
+
+
+def purge_tenant_text(tenant: Tenant) -> int:
+    expired = RequestRecord.objects.filter(tenant=tenant, messages__isnull=False).order_by()
+    if tenant.store_text:
+        expired = expired.filter(created__lt=timezone.now() - timedelta(days=tenant.retention_days))
+    erased = 0
+    while batch := list(expired.values_list("pk", flat=True)[:BATCH_SIZE]):
+        erased += RequestRecord.objects.filter(pk__in=batch).update(messages=None, replies=None)
+    return erased

@@ -1,0 +1,1 @@
+"""Who may call the API, within which limits, and under which policy."""

@@ -1,0 +1,99 @@
+"""From a bearer token to a caller, with no query on the hot path."""
+
+import logging
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+from asgiref.sync import sync_to_async
+from django.db import Error as DatabaseFailure
+from django.db import connection
+from django.utils import timezone
+
+from clmsite.tenants.models import ApiKey, Tenant, key_digest
+from clmsite.tenants.policy import Policy
+
+logger = logging.getLogger(__name__)
+
+CACHE_SECONDS = 2.0
+"""How long a change made by another process can go unnoticed."""
+LAST_USED_PRECISION = timedelta(minutes=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caller:
+    tenant_id: int
+    tenant_slug: str
+    cache_identity: str
+    """What the engine calls this tenant."""
+    key_id: int | None
+    """None for a request from the console."""
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    store_text: bool
+    allow_overrides: bool
+    policy: Policy
+    policy_version: int
+
+
+# By key digest, with the time of expiry. Unknown tokens are never kept, so it stays small.
+_callers: dict[str, tuple[float, Caller]] = {}
+
+
+def caller_for(tenant: Tenant, key: ApiKey | None = None) -> Caller:
+    return Caller(
+        tenant_id=tenant.pk,
+        tenant_slug=tenant.slug,
+        cache_identity=tenant.cache_identity,
+        key_id=key.pk if key else None,
+        requests_per_minute=tenant.requests_per_minute,
+        tokens_per_minute=tenant.tokens_per_minute,
+        store_text=tenant.store_text,
+        allow_overrides=tenant.allow_overrides,
+        policy=tenant.policy,
+        policy_version=tenant.policy_version,
+    )
+
+
+async def authenticate(token: str) -> Caller | None:
+    """The caller that holds this key, or None if it is unknown or revoked.
+
+    While the database is away, a key seen before still works, and any other raises its error.
+    """
+    digest = key_digest(token)
+    # Taken before the query: `forget_callers` swaps it, so an overtaken answer is not kept.
+    callers = _callers
+    expires, caller = callers.get(digest, (0.0, None))
+    if time.monotonic() < expires:
+        return caller
+    try:
+        caller = await sync_to_async(_look_up)(digest)
+    except DatabaseFailure as error:
+        if caller is None:
+            raise
+        logger.warning("Cannot check a known key against the database: %s", error)
+    if caller is None:
+        callers.pop(digest, None)
+    else:
+        callers[digest] = (time.monotonic() + CACHE_SECONDS, caller)
+    return caller
+
+
+def forget_callers() -> None:
+    """Make a change to a tenant or key take effect at once in this process."""
+    global _callers
+    _callers = {}
+
+
+def _look_up(digest: str) -> Caller | None:
+    try:
+        key = ApiKey.objects.select_related("tenant").filter(digest=digest, revoked=None).first()
+        if key is None:
+            return None
+        now = timezone.now()
+        if key.last_used is None or now - key.last_used > LAST_USED_PRECISION:
+            ApiKey.objects.filter(pk=key.pk).update(last_used=now)
+    except DatabaseFailure:
+        connection.close()  # The next look-up reconnects.
+        raise
+    return caller_for(key.tenant, key)

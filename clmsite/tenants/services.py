@@ -1,0 +1,76 @@
+"""Changes to tenants and keys."""
+
+import secrets
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.utils import timezone
+
+from clmsite.monitoring import retention
+from clmsite.tenants.access import forget_callers
+from clmsite.tenants.models import DEFAULT_SLUG, ApiKey, Tenant, key_digest
+from clmsite.tenants.policy import Policy
+
+VISIBLE_KEY_CHARACTERS = 10
+
+
+def default_tenant() -> Tenant:
+    """The tenant that always exists. It is made on first use."""
+    settings = {"store_text": True, "allow_overrides": True, "policy_data": Policy().model_dump()}
+    return Tenant.objects.get_or_create(slug=DEFAULT_SLUG, defaults=settings)[0]
+
+
+@transaction.atomic
+def create_tenant(slug: str, *, policy: Policy | None = None, **settings: Any) -> Tenant:
+    tenant = Tenant(slug=slug, policy_data=(policy or Policy()).model_dump(), **settings)
+    tenant.full_clean()
+    tenant.save()
+    return tenant
+
+
+@transaction.atomic
+def update_tenant(tenant: Tenant, *, policy: Policy | None = None, **settings: Any) -> Tenant:
+    """Apply the changes, and erase the text that the tenant no longer keeps."""
+    tenant = Tenant.objects.select_for_update().get(pk=tenant.pk)
+    changes = {name: value for name, value in settings.items() if getattr(tenant, name) != value}
+    if policy is not None and policy != tenant.policy:
+        changes |= {"policy_data": policy.model_dump(), "policy_version": tenant.policy_version + 1}
+    if not changes:
+        return tenant
+    if "slug" in changes:
+        raise ValidationError("A tenant cannot be renamed.")
+    for name, value in changes.items():
+        setattr(tenant, name, value)
+    tenant.full_clean()
+    tenant.save()
+    retention.purge_tenant_text(tenant)
+    transaction.on_commit(forget_callers)
+    return tenant
+
+
+@transaction.atomic
+def delete_tenant(tenant: Tenant) -> None:
+    """Delete the tenant with its keys and its request log."""
+    if tenant.is_default:
+        raise ValidationError("The default tenant cannot be deleted.")
+    tenant.delete()
+    transaction.on_commit(forget_callers)
+
+
+def create_key(tenant: Tenant, name: str, token: str | None = None) -> tuple[ApiKey, str]:
+    """A new key and its token, which is not stored and cannot be shown again."""
+    token = token or f"clm-{secrets.token_hex(24)}"
+    # A token that the operator chose may be short; most of it must stay secret.
+    prefix = token[: min(VISIBLE_KEY_CHARACTERS, len(token) // 4)]
+    key = ApiKey(tenant=tenant, name=name, prefix=prefix, digest=key_digest(token))
+    key.clean_fields(exclude=["prefix"])
+    key.save()
+    return key, token
+
+
+def revoke_key(key: ApiKey) -> None:
+    if key.revoked is None:
+        key.revoked = timezone.now()
+        key.save(update_fields=["revoked"])
+        transaction.on_commit(forget_callers)
