@@ -1,0 +1,188 @@
+"""The engine's loop: plan a step, run it, and turn its logits into outputs."""
+
+import logging
+from collections.abc import Iterable
+
+import torch
+
+from clm_engine import sizing
+from clm_engine.cache.kv_cache import KVCache
+from clm_engine.errors import InvalidRequestError
+from clm_engine.model.loader import Model, load_model
+from clm_engine.protocol import EngineConfig, EngineInfo, EngineStats, Manifest, Output, Request
+from clm_engine.reply import Reply
+from clm_engine.sampler import Row, Sample, sample
+from clm_engine.scheduler import Scheduler
+from clm_engine.text.detokenizer import Vocabulary
+from clm_engine.validation import check_request
+from clm_kernels.backend import Backend
+from clm_kernels.batch import PAGE_TOKENS, Batch, Span
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Serves many requests at once from one model. One thread must make all calls."""
+
+    def __init__(self, config: EngineConfig, model: Model | None = None) -> None:
+        torch.set_num_threads(sizing.thread_count(config))
+        self._model = model or load_model(config)
+        self._backend = backend = self._model.backend
+        pages = sizing.pool_pages(backend, config)
+        backend.allocate_pool(pages)
+        self.info = EngineInfo(
+            model=config.model,
+            dtype=str(backend.dtype).removeprefix("torch."),
+            device=str(backend.device),
+            kernel_path=backend.name,
+            fallback_reason=backend.fallback_reason,
+            threads=torch.get_num_threads(),
+            window=min(config.window or 2**62, backend.spec.max_positions, pages * PAGE_TOKENS),
+            vocab_size=backend.spec.vocab_size,
+            pool_tokens=pages * PAGE_TOKENS,
+        )
+        self._cache = KVCache(pages)
+        self._scheduler = Scheduler[Reply](self._cache, sizing.step_limits(backend, config))
+        self._vocabulary = Vocabulary(self._model.tokenizer)
+        self._replies: dict[str, list[Reply]] = {}
+        self._steps = self._computed_tokens = self._generated_tokens = 0
+
+    @classmethod
+    def from_backend(
+        cls, backend: Backend, *, pool_tokens: int | None = None, max_running: int = 64
+    ) -> "Engine":
+        """An engine with no tokenizer and no end token, for random weights."""
+        config = EngineConfig(model="", pool_tokens=pool_tokens, max_running=max_running)
+        return cls(config, Model(backend))
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._replies)
+
+    def add(self, request: Request) -> None:
+        check_request(request, self.info)
+        if request.id in self._replies:
+            raise InvalidRequestError(f"A request with the id {request.id!r} is already running.")
+        self._replies[request.id] = replies = [
+            Reply(request, index, self._vocabulary, self._model.end_tokens, self.info.window)
+            for index in range(request.sampling.n)
+        ]
+        for reply in replies:
+            self._scheduler.add(reply)
+
+    def cancel(self, request_id: str) -> list[Output]:
+        """End a request now, if it is still here. What it computed stays cached."""
+        replies = list(self._replies.get(request_id, ()))
+        for reply in replies:
+            reply.finish("cancelled")
+        return self._collect(replies)
+
+    def apply_manifest(self, manifest: Manifest) -> None:
+        pass
+
+    def step(self) -> list[Output]:
+        """Run one forward pass."""
+        plan = self._scheduler.plan()
+        for reply in plan.admitted:
+            reply.admit()
+        if not plan.token_counts:
+            return []
+        drafts: dict[Reply, list[int]] = {}
+        try:
+            samples = self._forward(plan.token_counts, drafts)
+        except torch.OutOfMemoryError:
+            return self._fail_for_memory([*plan.token_counts, *plan.admitted])
+        for reply, count in plan.token_counts.items():
+            if reply in samples:
+                self._accept(reply, drafts.get(reply, []), samples[reply])
+            else:
+                self._cache.advance(reply.lease, reply.lease.computed + count)
+        return self._collect(dict.fromkeys([*plan.admitted, *plan.token_counts]))
+
+    def generate(self, requests: Iterable[Request]) -> list[Output]:
+        """Run requests to their end on an idle engine. One whole output a choice, in order."""
+        if self.has_work:
+            raise RuntimeError("generate() would take the outputs of the running requests.")
+        whole: dict[tuple[str, int], Output] = {}
+        try:
+            for request in requests:
+                self.add(request)
+                for index in range(request.sampling.n):
+                    whole[request.id, index] = Output(request_id=request.id, index=index)
+            while self.has_work:
+                for part in self.step():
+                    output = whole[part.request_id, part.index]
+                    output.text += part.text
+                    output.token_ids += part.token_ids
+                    output.logprobs += part.logprobs
+                    output.finish = part.finish
+        finally:
+            for request_id in list(self._replies):
+                self.cancel(request_id)
+        return list(whole.values())
+
+    def stats(self) -> EngineStats:
+        cache = self._cache
+        return EngineStats(
+            waiting=len(self._scheduler.waiting),
+            running=len(self._scheduler.running),
+            used_tokens=(cache.capacity - cache.available) * PAGE_TOKENS,
+            cached_tokens=cache.tree.idle_pages * PAGE_TOKENS,
+            pool_tokens=self.info.pool_tokens,
+            steps=self._steps,
+            computed_tokens=self._computed_tokens,
+            generated_tokens=self._generated_tokens,
+            preemptions=self._scheduler.preemptions,
+        )
+
+    def _forward(
+        self, token_counts: dict[Reply, int], drafts: dict[Reply, list[int]]
+    ) -> dict[Reply, list[Sample]]:
+        """Samples for each reply whose gap closes: its next token, and one after each draft token."""
+        spans: list[Span] = []
+        rows: list[Row] = []
+        row_ranges: dict[Reply, slice] = {}
+        for reply, count in token_counts.items():
+            start, draft = reply.lease.computed, drafts.get(reply, [])
+            logit_rows = len(draft) + 1 if count == reply.gap else 0
+            tokens = reply.tokens[start : start + count] + draft
+            spans.append(Span(tokens, start, reply.lease.pages, logit_rows))
+            if logit_rows:
+                row_ranges[reply] = slice(len(rows), len(rows) + logit_rows)
+                rows += [Row(reply.sampling, draft[:assumed]) for assumed in range(logit_rows)]
+        samples = sample(self._backend.forward(Batch(spans, self._cache.take_copies())), rows)
+        self._steps += 1
+        self._computed_tokens += sum(len(span.tokens) for span in spans)
+        return {reply: samples[own] for reply, own in row_ranges.items()}
+
+    def _accept(self, reply: Reply, draft: list[int], samples: list[Sample]) -> None:
+        """Emit samples for as long as each is the token that the next one assumed."""
+        known = len(reply.tokens)
+        reply.summary.forward_passes += 1
+        for chosen, assumed in zip(samples, [*draft, None], strict=True):
+            reply.emit(chosen)
+            if reply.finished or chosen.token != assumed:
+                break
+        self._cache.advance(reply.lease, max(len(reply.tokens) - 1, reply.lease.computed))
+        self._generated_tokens += len(reply.tokens) - known
+
+    def _fail_for_memory(self, affected: list[Reply]) -> list[Output]:
+        """Nothing is known of this step's KV or page copies, so none of it is kept."""
+        replies = dict.fromkeys(affected)
+        logger.exception("Out of memory in a step of %d sequences", len(replies))
+        for reply in replies:
+            reply.finish("error", "The worker ran out of memory.")
+        return self._collect(replies, keep_tail=False)
+
+    def _collect(self, replies: Iterable[Reply], *, keep_tail: bool = True) -> list[Output]:
+        outputs = []
+        for reply in replies:
+            if reply.finished:
+                self._scheduler.remove(reply, keep_tail=keep_tail)
+                siblings = self._replies[reply.request.id]
+                siblings.remove(reply)
+                if not siblings:
+                    del self._replies[reply.request.id]
+            if output := reply.take_output():
+                outputs.append(output)
+        return outputs

@@ -1,0 +1,139 @@
+"""Choosing tokens from logits, with randomness keyed by seed and position.
+
+A token is the argmax of its score plus Gumbel noise, first among blocks of the vocabulary and then
+within the winning block. That is an exact sample for a few hundred random numbers, the same in
+any batch and with or without drafts, and rounding in the logits changes it only at a near-tie.
+"""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from clm_engine.protocol import SamplingParams
+
+_BLOCK = 128
+_COLDEST = 1e-5
+_LIKELY_NUCLEUS = 256
+
+
+class SamplingState:
+    """What sampling remembers about one reply."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], choice: int = 0) -> None:
+        self.params = params
+        self.greedy = params.temperature < _COLDEST
+        self.position = len(prompt)
+        self.counts: Counter[int] = Counter()
+        self.seen = set(prompt) if params.repetition_penalty != 1 else set()
+        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        self._key = (seed >> 32, seed & 0xFFFFFFFF, choice)
+
+    def record(self, token: int) -> None:
+        self.position += 1
+        self.counts[token] += 1
+        self.seen.add(token)
+
+    def noise(self, offset: int, size: int) -> np.ndarray:
+        return np.random.default_rng([*self._key, self.position + offset]).gumbel(size=size)
+
+
+@dataclass(slots=True)
+class Row:
+    """One row of logits: the reply it belongs to, and the draft tokens that it assumes."""
+
+    state: SamplingState
+    assumed: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Sample:
+    token: int
+    """-1 where the logits are not finite."""
+    logprob: float = 0.0
+    top: list[tuple[int, float]] = field(default_factory=list)
+
+
+def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sample]:
+    """One sample for each row. Overwrites `logits`; log-probabilities are of the raw ones."""
+    if not rows:
+        return []
+    reported = [at for at, row in enumerate(rows) if row.state.params.logprobs is not None]
+    logprobs = logits[reported].log_softmax(-1) if reported else None
+    for at, row in enumerate(rows):
+        _penalise(logits, at, row)
+        if not row.state.greedy:
+            _temper_and_truncate(logits[at], row.state.params)
+    tokens = _choose(logits, rows)
+    samples = [Sample(token) for token in tokens.tolist()]
+    if logprobs is not None:
+        wanted = [rows[at].state.params.logprobs or 0 for at in reported]
+        chosen = logprobs.gather(1, tokens[reported].clamp(min=0)[:, None])[:, 0].tolist()
+        values, ids = (part.tolist() for part in logprobs.topk(max(wanted)))
+        for index, at in enumerate(reported):
+            samples[at].logprob = chosen[index]
+            samples[at].top = list(zip(ids[index], values[index], strict=True))[: wanted[index]]
+    return samples
+
+
+def _penalise(logits: Tensor, at: int, row: Row) -> None:
+    params = row.state.params
+    if params.repetition_penalty != 1:
+        seen = torch.tensor(list(row.state.seen.union(row.assumed)), device=logits.device)
+        scores, penalty = logits[at, seen], params.repetition_penalty
+        logits[at, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
+    changes = dict(params.logit_bias)
+    if params.presence_penalty or params.frequency_penalty:
+        for token, count in (row.state.counts + Counter(row.assumed)).items():
+            penalty = params.presence_penalty + params.frequency_penalty * count
+            changes[token] = changes.get(token, 0.0) - penalty
+    if changes:
+        tokens = torch.tensor(list(changes), device=logits.device)
+        logits[at].index_add_(0, tokens, logits.new_tensor(list(changes.values())))
+
+
+def _temper_and_truncate(scores: Tensor, params: SamplingParams) -> None:
+    if params.temperature != 1:
+        scores /= params.temperature
+    if 0 < params.top_k < len(scores):
+        scores.masked_fill_(scores < scores.topk(params.top_k).values[-1], -math.inf)
+    if params.top_p < 1:
+        scores.masked_fill_(scores < _nucleus_floor(scores, params.top_p), -math.inf)
+
+
+def _nucleus_floor(scores: Tensor, top_p: float) -> Tensor:
+    """The lowest score in the smallest set of tokens whose probability reaches `top_p`."""
+    total = scores.logsumexp(0)
+    best = scores.topk(min(_LIKELY_NUCLEUS, len(scores))).values
+    if (best - total).exp().sum() < top_p:
+        best = scores.sort(descending=True).values
+    below = ((best - total).exp().cumsum(0) < top_p).sum()
+    return best[below.clamp(max=len(best) - 1)]
+
+
+def _choose(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+    if padding := -scores.shape[1] % _BLOCK:
+        scores = functional.pad(scores, (0, padding), value=-math.inf)
+    blocks = scores.unflatten(1, (-1, _BLOCK))
+    block_scores = blocks.amax(-1)
+    finite = block_scores.amax(-1).isfinite()
+    count = blocks.shape[1]
+    token_noise: Tensor | float = 0.0
+    if random := [at for at, row in enumerate(rows) if not row.state.greedy]:
+        noise = np.zeros((len(rows), count + _BLOCK), np.float32)
+        for at in random:
+            noise[at] = rows[at].state.noise(len(rows[at].assumed), count + _BLOCK)
+            block_scores[at] = blocks[at].logsumexp(-1)
+        block_noise, token_noise = (
+            torch.from_numpy(noise).to(scores.device).tensor_split([count], 1)
+        )
+        block_scores += block_noise
+    block = block_scores.argmax(-1)
+    within = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK))[:, 0] + token_noise
+    return torch.where(finite, block * _BLOCK + within.argmax(-1), -1)

@@ -1,0 +1,64 @@
+"""Checks that a request can be served. They need no torch, so a gateway can run them too."""
+
+import math
+
+from clm_engine.errors import InvalidRequestError
+from clm_engine.protocol import EngineInfo, Request, SamplingParams
+
+MAX_CHOICES = 16
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 1024
+MAX_BIASED_TOKENS = 4096
+
+_RANGES = {
+    "max_tokens": (1, math.inf),
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (0, math.inf),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 10),
+    "n": (1, MAX_CHOICES),
+    "logprobs": (0, 20),
+}
+
+
+def check_request(request: Request, info: EngineInfo) -> None:
+    prompt = request.prompt
+    if not prompt:
+        raise InvalidRequestError("The prompt is empty.", "messages")
+    if len(prompt) >= info.window:
+        raise InvalidRequestError(
+            f"This model's maximum context length is {info.window} tokens, reply included. "
+            f"However, your messages resulted in {len(prompt)} tokens.",
+            "messages",
+            "context_length_exceeded",
+        )
+    for param, tokens in (
+        ("messages", prompt),
+        ("prediction", request.suffix.prediction),
+        ("logit_bias", request.sampling.logit_bias),
+    ):
+        if tokens and not 0 <= min(tokens) <= max(tokens) < info.vocab_size:
+            raise InvalidRequestError(
+                f"Token ids in {param} must lie between 0 and {info.vocab_size - 1}.", param
+            )
+    _check_sampling(request.sampling)
+
+
+def _check_sampling(sampling: SamplingParams) -> None:
+    for param, (low, high) in _RANGES.items():
+        value = getattr(sampling, param)
+        if value is not None and not low <= value <= high:
+            bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise InvalidRequestError(f"{param} must be {bounds}, not {value}.", param)
+    if len(sampling.stop) > MAX_STOPS or any(len(s) > MAX_STOP_CHARACTERS for s in sampling.stop):
+        raise InvalidRequestError(
+            f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARACTERS} characters.",
+            "stop",
+        )
+    biases = sampling.logit_bias.values()
+    if len(biases) > MAX_BIASED_TOKENS or not all(-100 <= bias <= 100 for bias in biases):
+        raise InvalidRequestError(
+            f"logit_bias takes up to {MAX_BIASED_TOKENS} values between -100 and 100.", "logit_bias"
+        )

@@ -1,0 +1,39 @@
+"""Choosing the fastest backend that works on this machine."""
+
+import logging
+
+import torch
+
+from clm_kernels.backend import Backend, BackendUnavailableError
+from clm_kernels.decoder import DecoderSpec, Weights
+from clm_kernels.reference import ReferenceBackend
+
+logger = logging.getLogger(__name__)
+
+KERNEL_CHOICES = ("auto", "reference", "avx2", "avx512", "avx512-bf16", "triton")
+
+
+def create_backend(
+    spec: DecoderSpec, weights: Weights, device: torch.device, kernels: str = "auto"
+) -> Backend:
+    """A tuned backend, or else the reference, with the reason logged and in `fallback_reason`."""
+    if kernels == "reference":
+        return ReferenceBackend(spec, weights, device)
+    try:
+        return _tuned_backend(spec, weights, device, kernels)
+    except BackendUnavailableError as error:
+        reason = str(error)
+    logger.warning("Using the slow reference kernels. %s", reason)
+    backend = ReferenceBackend(spec, weights, device)
+    backend.fallback_reason = reason
+    return backend
+
+
+def _tuned_backend(
+    spec: DecoderSpec, weights: Weights, device: torch.device, kernels: str
+) -> Backend:
+    if device.type == "cuda" or kernels == "triton":
+        from clm_kernels import gpu
+
+        return gpu.create_backend(spec, weights, device)
+    raise BackendUnavailableError("There is no tuned CPU path.")
