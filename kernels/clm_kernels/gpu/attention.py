@@ -1,0 +1,223 @@
+"""Paged attention over a list of tasks, and the merge of partial results by log-sum-exp.
+
+A task attends a tile of consecutive tokens to a run of keys. Prefill, decoding, draft checks,
+split contexts and shared prefixes differ only in the tasks that `plan` writes for them.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from clm_kernels.gpu import plan
+from clm_kernels.gpu.pool import PAGE, pool_row
+from clm_kernels.gpu.step import Step
+from clm_kernels.gpu.tiling import Tiling
+
+TASK_FIELDS = tl.constexpr(plan.TASK_FIELDS)
+WHOLE = tl.constexpr(plan.WHOLE)
+# A finite maximum to start from: a row may see no key of a run, and -inf minus -inf is NaN.
+LOWEST = tl.constexpr(-1e30)
+_MERGED_AT_ONCE = 32
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    weight: tl.tensor,
+    peak: tl.tensor,
+    query: tl.tensor,
+    position: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    kv_head: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Online softmax, in base 2, over the keys from `low` (the start of a page) to `high`."""
+    lanes = tl.arange(0, KEYS)
+    dims = tl.arange(0, DIM)[None, :]
+    for start in range(low, high, KEYS):
+        entries = table + start // PAGE + lanes // PAGE
+        if MASKED:
+            # What lies past `high` may be NaN, which a weight of zero would not remove.
+            stored = start + lanes < high
+            page = tl.load(entries, mask=stored, other=0)
+            at = pool_row(page, kv_head, lanes % PAGE, KV_HEADS)[:, None] * DIM + dims
+            key = tl.load(keys + at, mask=stored[:, None], other=0.0)
+            value = tl.load(values + at, mask=stored[:, None], other=0.0)
+        else:
+            at = pool_row(tl.load(entries), kv_head, lanes % PAGE, KV_HEADS)[:, None] * DIM + dims
+            key = tl.load(keys + at)
+            value = tl.load(values + at)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if MASKED:
+            visible = (start + lanes)[None, :] <= tl.minimum(position, high - 1)[:, None]
+            scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
+        shares = tl.exp2(scores * SCALE - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        weight = weight * fade + tl.sum(shares, axis=1)
+        total = tl.dot(shares.to(value.dtype), value, total * fade[:, None], input_precision="ieee")
+        peak = new_peak
+    return total, weight, peak
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    output: tl.tensor,
+    partials: tl.tensor,
+    log_weights: tl.tensor,
+    tasks: tl.tensor,
+    tables: tl.tensor,
+    positions: tl.tensor,
+    first_parts: tl.tensor,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    UNMASKED_FIRST: tl.constexpr,
+) -> None:
+    kv_head = tl.program_id(0) % KV_HEADS
+    task = tasks + tl.program_id(0) // KV_HEADS * TASK_FIELDS
+    first_token = tl.load(task)
+    tokens = tl.load(task + 1)
+    table = tables + tl.load(task + 2)
+    low = tl.load(task + 3)
+    high = tl.load(task + 4)
+    part = tl.load(task + 5)
+    if tokens == 0:
+        return
+
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, DIM)[None, :]
+    valid = rows < tokens * GROUP
+    token = first_token + rows // GROUP
+    head = kv_head * GROUP + rows % GROUP
+    at = (token.to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None] * DIM + dims
+    query = tl.load(queries + at, mask=valid[:, None], other=0.0)
+    position = tl.load(positions + token, mask=valid, other=0)
+
+    total = tl.full((ROWS, DIM), 0.0, tl.float32)
+    weight = tl.full((ROWS,), 0.0, tl.float32)
+    peak = tl.full((ROWS,), LOWEST, tl.float32)
+    if UNMASKED_FIRST:
+        # Every row sees the keys that the first row sees.
+        seen = tl.minimum(high, tl.load(positions + first_token) + 1)
+        middle = low + tl.maximum(seen - low, 0) // KEYS * KEYS
+        total, weight, peak = _accumulate(
+            total, weight, peak, query, position, keys, values, table, kv_head, low, middle,
+            SCALE, KV_HEADS, DIM, KEYS, False,
+        )  # fmt: skip
+        low = middle
+    total, weight, peak = _accumulate(
+        total, weight, peak, query, position, keys, values, table, kv_head, low, high,
+        SCALE, KV_HEADS, DIM, KEYS, True,
+    )  # fmt: skip
+
+    weight = tl.where(weight == 0, 1.0, weight)
+    result = total * (1 / weight)[:, None]
+    if part == WHOLE:
+        tl.store(output + at, result.to(output.dtype.element_ty), mask=valid[:, None])
+    else:
+        parts = tl.load(first_parts + token, mask=valid, other=0) + part
+        entry = parts.to(tl.int64) * (KV_HEADS * GROUP) + head
+        tl.store(partials + entry[:, None] * DIM + dims, result, mask=valid[:, None])
+        tl.store(log_weights + entry, peak + tl.log2(weight), mask=valid)
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_weights: tl.tensor,
+    output: tl.tensor,
+    first_parts: tl.tensor,
+    part_counts: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    count = tl.load(part_counts + token)
+    first = tl.load(first_parts + token).to(tl.int64)
+    if count == 0:
+        return
+
+    dims = tl.arange(0, DIM)
+    total = tl.full((DIM,), 0.0, tl.float32)
+    weight = tl.full((), 0.0, tl.float32)
+    peak = tl.full((), LOWEST, tl.float32)
+    for start in range(0, count, PARTS):
+        parts = start + tl.arange(0, PARTS)
+        valid = parts < count
+        entry = (first + parts) * HEADS + head
+        logs = tl.load(log_weights + entry, mask=valid, other=float("-inf"))
+        results = tl.load(partials + entry[:, None] * DIM + dims, mask=valid[:, None], other=0.0)
+        new_peak = tl.maximum(peak, tl.max(logs, axis=0))
+        shares = tl.exp2(logs - new_peak)
+        fade = tl.exp2(peak - new_peak)
+        weight = weight * fade + tl.sum(shares, axis=0)
+        total = total * fade + tl.sum(results * shares[:, None], axis=0)
+        peak = new_peak
+    merged = (total / weight).to(output.dtype.element_ty)
+    tl.store(output + (token * HEADS + head) * DIM + dims, merged)
+
+
+def attend(queries: Tensor, layer_pool: Tensor, step: Step, tiling: Tiling, output: Tensor) -> None:
+    """Fill the rows of `output`, [tokens, heads, head_dim] like `queries`, that the tasks name."""
+    _, heads, dim = queries.shape
+    kv_heads, shape = heads // tiling.group, step.shape
+    keys, values = layer_pool.unbind()
+    partials = queries.new_empty((max(1, shape.parts), heads, dim), dtype=torch.float32)
+    log_weights = partials.new_empty(partials.shape[:2])
+    for tile, tasks, count in (
+        (tiling.wide, step.wide_tasks, shape.wide_tasks),
+        (tiling.narrow, step.narrow_tasks, shape.narrow_tasks),
+    ):
+        if count:
+            _attend[(count * kv_heads,)](
+                queries,
+                keys,
+                values,
+                output,
+                partials,
+                log_weights,
+                tasks,
+                step.tables,
+                step.positions,
+                step.first_parts,
+                math.log2(math.e) / math.sqrt(dim),
+                kv_heads,
+                tiling.group,
+                dim,
+                tile.rows,
+                tile.keys,
+                tile is tiling.wide,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+    if shape.merged_tokens:
+        _merge[shape.merged_tokens, heads](
+            partials,
+            log_weights,
+            output,
+            step.first_parts,
+            step.part_counts,
+            heads,
+            dim,
+            _MERGED_AT_ONCE,
+        )

@@ -1,0 +1,145 @@
+"""The decoder on Triton kernels and cuBLAS."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from clm_kernels.backend import Backend
+from clm_kernels.batch import PAGE_TOKENS, Batch
+from clm_kernels.decoder import DecoderSpec, LayerWeights, Weights
+from clm_kernels.gpu.attention import attend
+from clm_kernels.gpu.faults import on_device
+from clm_kernels.gpu.flash import MIN_FLASH_TOKENS, FlashKernel, FlashPrefill
+from clm_kernels.gpu.graphs import StepGraphs
+from clm_kernels.gpu.plan import Plan, Planner
+from clm_kernels.gpu.pool import copy_page, empty_pool
+from clm_kernels.gpu.rope import rope_and_store
+from clm_kernels.gpu.rowwise import add_rms_norm, swiglu
+from clm_kernels.gpu.step import Step
+from clm_kernels.gpu.tiling import Card, choose_tiling
+from clm_kernels.gpu.transfer import HostTransfer
+
+
+class TritonBackend(Backend):
+    """`forward` only queues work: the first to wait for the device is whoever reads the logits."""
+
+    name = "triton"
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        weights: Weights,
+        device: torch.device,
+        *,
+        flash: FlashKernel | None = None,
+        graphs: bool = True,
+    ) -> None:
+        super().__init__(spec, weights.dtype, device)
+        if flash:
+            self.name = f"triton+{flash.name}"
+        self._flash = flash
+        self._use_graphs = graphs
+        self._graphs: StepGraphs | None = None
+        self._tiling = choose_tiling(spec, self.dtype, Card.of(device))
+        self._planner = Planner(self._tiling, flash_from=MIN_FLASH_TOKENS if flash else None)
+        # Buffers made in inference mode could not be written outside it.
+        with on_device(device), torch.inference_mode(False):
+            self._embedding = self._load(weights.embedding())
+            self._layers = [self._load_layer(weights.layer(index)) for index in range(spec.layers)]
+            self._final_norm = self._load(weights.final_norm())
+            head = weights.head()
+            self._head = self._embedding if head is None else self._load(head)
+            self._rope = self._load(spec.rope_table())
+            self._transfer = HostTransfer(spec, self.dtype, device)
+            self._pool = empty_pool(spec, 0, self.dtype, device)
+
+    def allocate_pool(self, pages: int) -> None:
+        with on_device(self.device), torch.inference_mode(False):
+            # Graphs hold the old pool's address, and two pools would not fit at once.
+            torch.get_device_module(self.device).synchronize()
+            self._graphs = None
+            self._pool = empty_pool(self.spec, 0, self.dtype, self.device)
+            torch.cuda.empty_cache()
+            self._pool = empty_pool(self.spec, pages, self.dtype, self.device)
+            if pages and self._use_graphs:
+                self._graphs = StepGraphs(self._decode, self._tiling, self.device)
+
+    def forward(self, batch: Batch) -> Tensor:
+        plan = self._planner.plan(batch.spans) if batch.spans else None
+        self._refuse_out_of_range(batch, plan)
+        with on_device(self.device):
+            for source, target in batch.page_copies:
+                copy_page(self._pool, source, target)
+            if plan is None:
+                return torch.empty(0, self.spec.vocab_size, device=self.device)
+            replayed = self._graphs.replay(plan) if self._graphs else None
+            step, normed = replayed or self._launch(plan)
+            # Outside the graph, as the rows vary. It is queued while the graph still runs.
+            wanted = normed.index_select(0, step.logit_rows[: len(plan.logit_rows)])
+            return functional.linear(wanted, self._head).float()
+
+    def gather(self, slots: Sequence[int]) -> Tensor:
+        with on_device(self.device):
+            return self._transfer.gather(self._pool, slots)
+
+    def scatter(self, slots: Sequence[int], kv: Tensor, shift: int = 0) -> None:
+        with on_device(self.device):
+            self._transfer.scatter(self._pool, slots, kv, shift)
+
+    def _launch(self, plan: Plan) -> tuple[Step, Tensor]:
+        step = Step.upload(plan, self.device)
+        flash = FlashPrefill(self._flash, plan.flash_spans, step.tables) if self._flash else None
+        return step, self._decode(step, flash)
+
+    def _decode(self, step: Step, flash: FlashPrefill | None = None) -> Tensor:
+        """Every token's last hidden state, normalised. Nothing here reads a value on the host."""
+        spec, eps = self.spec, self.spec.norm_eps
+        hidden = functional.embedding(step.token_ids, self._embedding)
+        # Attention leaves the rows of padding tokens alone.
+        attended = hidden.new_zeros(len(hidden), spec.heads, spec.head_dim)
+        update = None
+        for layer, layer_pool in zip(self._layers, self._pool.unbind(), strict=True):
+            normed = add_rms_norm(hidden, update, layer.attention_norm, eps)
+            queries = rope_and_store(
+                spec,
+                functional.linear(normed, layer.qkv, layer.qkv_bias),
+                layer_pool,
+                step.positions,
+                step.slots,
+                self._rope,
+                layer.query_norm,
+                layer.key_norm,
+            )
+            attend(queries, layer_pool, step, self._tiling, attended)
+            if flash:
+                flash.attend(queries, layer_pool, attended)
+            update = functional.linear(attended.flatten(1), layer.output)
+            normed = add_rms_norm(hidden, update, layer.mlp_norm, eps)
+            update = functional.linear(swiglu(functional.linear(normed, layer.gate_up)), layer.down)
+        return add_rms_norm(hidden, update, self._final_norm, eps)
+
+    def _refuse_out_of_range(self, batch: Batch, plan: Plan | None) -> None:
+        """On the device, a bad index would cost the worker its CUDA context."""
+        pages = self._pool.shape[2]
+        if not all(0 <= page < pages for copy in batch.page_copies for page in copy):
+            raise IndexError("A page to copy lies outside the KV pool")
+        if plan is None:
+            return
+        if any(span.end > len(span.pages) * PAGE_TOKENS for span in batch.spans):
+            raise IndexError("A span runs past its page table")
+        for name, indices, limit in (
+            ("token id", plan.token_ids, self.spec.vocab_size),
+            ("position", plan.positions, self.spec.max_positions),
+            ("page", plan.tables, pages),
+        ):
+            # Read as unsigned, a negative index is too large as well.
+            if indices.view("uint32").max() >= limit:
+                raise IndexError(f"A {name} lies outside 0 to {limit - 1}")
+
+    def _load(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.device).contiguous()
+
+    def _load_layer(self, layer: LayerWeights) -> LayerWeights:
+        return LayerWeights(**{k: self._load(t) for k, t in vars(layer).items() if t is not None})

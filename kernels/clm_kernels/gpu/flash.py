@@ -1,0 +1,69 @@
+"""Long prefill chunks through a flash kernel: flash-attn's, or the one inside PyTorch.
+
+Neither reads pages as small as ours, so a chunk's context is first gathered into one piece.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from clm_kernels.batch import PAGE_TOKENS
+from clm_kernels.gpu.plan import FlashSpan
+from clm_kernels.gpu.pool import gather_kv
+
+logger = logging.getLogger(__name__)
+
+MIN_FLASH_TOKENS = 512
+"""A shorter chunk neither repays the gather nor fills the card."""
+
+
+class FlashKernel(NamedTuple):
+    name: str
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """Causal attention over [1, tokens, heads, head_dim], with the last query at the last key."""
+
+
+def flash_kernels(dtype: torch.dtype, device: torch.device) -> list[FlashKernel]:
+    """The kernels that are installed. Whether they are right and faster is for the caller."""
+    if dtype == torch.float32:
+        return []
+    kernels = [FlashKernel("sdpa-flash", _sdpa_flash)] if device.type == "cuda" else []
+    if find_spec("flash_attn") is None:
+        return kernels
+    try:
+        from flash_attn import flash_attn_func
+    except ImportError as error:  # Typically a build for another version of torch.
+        logger.warning("flash-attn is installed but cannot be imported: %s", error)
+        return kernels
+    return [*kernels, FlashKernel("flash-attn", lambda *qkv: flash_attn_func(*qkv, causal=True))]
+
+
+def _sdpa_flash(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    # Unlike `scaled_dot_product_attention`, this operator aligns its causal mask at the last key.
+    attended: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(
+        queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), is_causal=True
+    )[0]
+    return attended.transpose(1, 2)
+
+
+class FlashPrefill:
+    """The chunks of one step that go to `kernel`, in every layer."""
+
+    def __init__(self, kernel: FlashKernel, spans: Sequence[FlashSpan], tables: Tensor) -> None:
+        self._kernel = kernel
+        self._chunks = []
+        for rows, table, end in spans:
+            at = torch.arange(end, dtype=torch.int32, device=tables.device)
+            pages = tables.index_select(0, table + at // PAGE_TOKENS)
+            self._chunks.append((rows, pages * PAGE_TOKENS + at % PAGE_TOKENS))
+
+    def attend(self, queries: Tensor, layer_pool: Tensor, output: Tensor) -> None:
+        _, _, kv_heads, _, dim = layer_pool.shape
+        for rows, slots in self._chunks:
+            kv = queries.new_empty(1, 2, len(slots), kv_heads, dim)
+            gather_kv(layer_pool[None], slots, kv)
+            output[rows] = self._kernel.attend(queries[None, rows], kv[:, 0], kv[:, 1])[0]

@@ -1,0 +1,71 @@
+"""The tile shapes of the attention kernel on a given card."""
+
+from dataclasses import dataclass
+
+import torch
+
+from clm_kernels.decoder import DecoderSpec
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int
+    shared_memory: int
+    """The most bytes that one thread block may use."""
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type != "cuda":
+            # The interpreter runs an H100's tiles, but few of them, as it takes one at a time.
+            return cls(multiprocessors=4, shared_memory=227 * 1024)
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    """Query rows. A token takes one for each query head that shares a KV head."""
+    keys: int
+    """Keys per iteration: whole pages."""
+    warps: int
+    stages: int
+    """Shared between the page table's loads and the keys': five keep two tiles in flight."""
+    shortest_split: int
+    """A context is not cut into runs of fewer keys than this."""
+    tasks: int
+    """How many tasks fill the card. A task is one thread block for each KV head."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    group: int
+    """Query heads per KV head."""
+    narrow: Tile
+    """For the few rows of a decoding request, where memory bandwidth is the limit."""
+    wide: Tile
+    """For prefill, long drafts and shared prefixes, where arithmetic is the limit."""
+
+    @property
+    def narrow_tokens(self) -> int:
+        return self.narrow.rows // self.group
+
+    @property
+    def wide_tokens(self) -> int:
+        return self.wide.rows // self.group
+
+
+def choose_tiling(spec: DecoderSpec, dtype: torch.dtype, card: Card) -> Tiling:
+    group = spec.heads // spec.kv_heads
+    rows = max(16, 1 << (group - 1).bit_length())
+    wave = max(1, card.multiprocessors // spec.kv_heads)
+    if dtype == torch.float32:
+        narrow = Tile(rows, 32, warps=4, stages=1, shortest_split=128, tasks=4 * wave)
+        wide = Tile(2 * rows, 32, warps=8, stages=1, shortest_split=256, tasks=2 * wave)
+    else:
+        # Hopper multiplies straight from its larger shared memory. Older cards load the keys into
+        # registers first, and 64 of them would spill.
+        keys = 64 if card.shared_memory > 200 * 1024 else 32
+        narrow = Tile(rows, 64, warps=4, stages=5, shortest_split=128, tasks=4 * wave)
+        wide = Tile(128, keys, warps=8, stages=5, shortest_split=256, tasks=2 * wave)
+    return Tiling(group, narrow, wide)
