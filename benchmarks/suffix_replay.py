@@ -1,0 +1,84 @@
+"""Tokens per pass on unseen conversations, with a whitelist mined from the others.
+
+python benchmarks/suffix_replay.py DATA_FOLDER [--tuning] [--seed N]
+"""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from clm_engine.mining.logs import Conversation, read_log
+from clm_engine.mining.miner import mine
+from clm_engine.mining.replay import evaluate
+from clm_engine.model.files import resolve_model
+
+LOGS = {
+    "coffee": "dialogues_en_coffee.jsonl",
+    "SGD": "dialogues_en_sgd.jsonl",
+    "CrossWOZ": "dialogues_zh_crosswoz.jsonl",
+    "tau2 retail": "agent_tau2_retail.jsonl",
+}
+Groups = list[list[Conversation]]
+
+
+def load_groups(path: Path) -> Groups:
+    """Trials of one task resemble each other, so they stay on one side of a split."""
+    records = map(json.loads, path.read_bytes().splitlines())
+    tasks = {record["session_id"]: record.get("task_id") for record in records}
+    groups: dict[str, list[Conversation]] = {}
+    for conversation in read_log(path):
+        groups.setdefault(tasks[conversation.id] or conversation.id, []).append(conversation)
+    return list(groups.values())
+
+
+def split(groups: Groups, seed: int) -> tuple[Groups, Groups]:
+    shuffled = random.Random(seed).sample(groups, len(groups))
+    quarter = len(groups) // 4
+    return shuffled[quarter:], shuffled[:quarter]
+
+
+def flatten(groups: Groups) -> list[Conversation]:
+    return [conversation for group in groups for conversation in group]
+
+
+def measure(training: Groups, held_out: Groups, tokenizer: Tokenizer) -> dict[str, float]:
+    candidates = mine(flatten(training), tokenizer)
+    patterns = [candidate.as_pattern() for candidate in candidates]
+    result = evaluate(flatten(held_out), tokenizer, patterns)
+    return {
+        "patterns": len(patterns),
+        "texts": sum(len(pattern.texts) for pattern in patterns),
+        "pattern_tokens": sum(candidate.tokens for candidate in candidates),
+        "replies": result.replies,
+        "own_text_alone": evaluate(flatten(held_out), tokenizer).tokens_per_pass,
+        "top_100": evaluate(flatten(held_out), tokenizer, patterns[:100]).tokens_per_pass,
+        "tokens_per_pass": result.tokens_per_pass,
+        "mean_draft_tokens": result.mean_draft_tokens,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--tuning",
+        action="store_true",
+        help="split the training conversations again, and leave the held-out quarter unread",
+    )
+    args = parser.parse_args()
+    tokenizer = Tokenizer.from_file(str(resolve_model(args.model) / "tokenizer.json"))
+    for name, file in LOGS.items():
+        training, held_out = split(load_groups(args.data / file), args.seed)
+        if args.tuning:
+            training, held_out = split(training, args.seed)
+        figures = measure(training, held_out, tokenizer)
+        print(json.dumps({"log": name} | {key: round(x, 3) for key, x in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Finding recurring phrases in logs, and measuring what they save. No model is needed."""

@@ -1,0 +1,122 @@
+"""Grows a run of words into a phrase with placeholders, by lining up its occurrences."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clm_engine.mining.corpus import BREAK, Corpus, Ints
+
+MAX_PHRASE_WORDS = 400
+_MAX_PLACEHOLDERS = 8
+_MAX_VALUE_WORDS = 12
+_MAJORITY = 0.5
+_SAMPLE = 200
+
+
+@dataclass(frozen=True)
+class Span:
+    """Literals with a value between each two, and all their occurrences."""
+
+    starts: Ints
+    """[occurrence, literal]"""
+    lengths: tuple[int, ...]
+
+    def positions(self) -> tuple[Ints, Ints]:
+        """The words of one occurrence, and how far into its literal each lies."""
+        offsets = np.concatenate([np.arange(length, dtype=np.int32) for length in self.lengths])
+        return np.repeat(self.starts[0], self.lengths) + offsets, offsets
+
+    def beyond(self, direction: int) -> Ints:
+        """The position just after (1) or before (-1) each occurrence."""
+        return self.starts[:, -1] + self.lengths[-1] if direction > 0 else self.starts[:, 0] - 1
+
+
+class Grower:
+    def __init__(self, corpus: Corpus, usable: NDArray[np.bool_], min_conversations: int) -> None:
+        self._corpus = corpus
+        self._words = np.where(usable, corpus.words, np.int32(BREAK))
+        self._min_conversations = min_conversations
+        self._is_word = np.array([any(map(str.isalnum, word)) for word in corpus.spelling])
+
+    def grow(self, span: Span) -> Span:
+        for direction in (1, -1):
+            span = self._lengthen(span, direction, 0.9)
+            while len(span.lengths) <= _MAX_PLACEHOLDERS:
+                if (bridged := self._bridge(span, direction)) is None:
+                    break
+                span = bridged
+        return self._trim(span)
+
+    def _at(self, positions: NDArray[np.integer]) -> Ints:
+        return self._words.take(positions, mode="clip")
+
+    def _recurs(self, starts: Ints) -> bool:
+        return self._corpus.count_conversations(starts[:, 0]) >= self._min_conversations
+
+    def _lengthen(self, span: Span, direction: int, share: float) -> Span:
+        """Take in the words on which `share` of the occurrences agree."""
+        least = share * len(span.starts)
+        while sum(span.lengths) < MAX_PHRASE_WORDS:
+            words = self._at(span.beyond(direction))
+            # A word that more than half have is the median.
+            word = np.sort(words)[len(words) // 2]
+            starts = span.starts[words == word]
+            if word == BREAK or len(starts) < least or not self._recurs(starts):
+                break
+            lengths = list(span.lengths)
+            lengths[-1 if direction > 0 else 0] += 1
+            starts[:, 0] -= direction < 0
+            span = Span(starts, tuple(lengths))
+        return span
+
+    def _bridge(self, span: Span, direction: int) -> Span | None:
+        """Join the two words that most occurrences come to after something that varies."""
+        beyond = span.beyond(direction)
+        ahead = self._at(beyond[:, None] + direction * np.arange(_MAX_VALUE_WORDS + 2))
+        inside = np.logical_and.accumulate(ahead[:, :-1] != BREAK, axis=1)[:, 1:]
+        pairs = np.where(inside, ahead[:, 1:-1].astype(np.int64) << 32 | ahead[:, 2:], 0)
+        for pair in _common(pairs[:: len(pairs) // _SAMPLE + 1]):
+            rows = (pairs == pair).any(axis=1)
+            gaps = (pairs[rows] == pair).argmax(axis=1) + 1
+            if not self._recurs(span.starts[rows]) or not self._varies(ahead[rows], gaps):
+                continue
+            anchors = (beyond[rows] + direction * gaps).astype(np.int32)[:, None]
+            if direction > 0:
+                bridged = Span(np.hstack([span.starts[rows], anchors]), (*span.lengths, 1))
+            else:
+                bridged = Span(np.hstack([anchors, span.starts[rows]]), (1, *span.lengths))
+            return self._lengthen(bridged, direction, 0.6)
+        return None
+
+    def _varies(self, ahead: Ints, gaps: NDArray[np.intp]) -> bool:
+        """The values must differ at both ends, or part of the literal would be taken for one."""
+        ends = (ahead[:, 0], ahead[np.arange(len(gaps)), gaps - 1])
+        return all(
+            np.count_nonzero(end == np.sort(end)[len(end) // 2]) < 0.8 * len(end) for end in ends
+        )
+
+    def _trim(self, span: Span) -> Span:
+        """A phrase does not open with the punctuation that closes the one before it."""
+        starts, lengths = span.starts.copy(), list(span.lengths)
+        while len(lengths) > 1 or lengths[0] > 1:
+            word = self._corpus.spelling[self._words[starts[0, 0]]]
+            if word.strip(_CLOSING).strip():
+                break
+            starts[:, 0] += 1
+            lengths[0] -= 1
+            if not lengths[0]:
+                starts, lengths = starts[:, 1:], lengths[1:]
+        return Span(starts, tuple(lengths))
+
+
+_CLOSING = ".,;:!?)。，；：！？、）"
+
+
+def _common(pairs: NDArray[np.int64]) -> list[int]:
+    """Pairs that a majority of rows hold, nearest first."""
+    ordered = np.sort(pairs, axis=1)
+    distinct = ordered[np.diff(ordered, axis=1, prepend=0) != 0]
+    values, counts = np.unique(distinct, return_counts=True)
+    common = values[counts > _MAJORITY * len(pairs)].tolist()
+    return sorted(common, key=lambda pair: np.nonzero(pairs == pair)[1].mean())

@@ -1,0 +1,69 @@
+"""Compares wordings: which are variants of one another, and which only re-cut a known phrase."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+
+from clm_engine.mining.corpus import split_words
+from clm_engine.suffix.template import Template
+
+Wording = tuple[str, ...]
+
+_VALUE = "{}"
+_RECUT_SHARE = 0.7
+_VARIANT_LIKENESS = 0.7
+_NEIGHBOURS = 20
+_CHANGES_MEANING = re.compile(r"\d|^(?:no|not|never|cannot|un\w+|\w+n['’]t|[不没无未非否])$")
+
+
+def wording_of(template: Template) -> Wording:
+    """Its words, without case, punctuation or the names of placeholders."""
+    words: list[str] = []
+    for literal in template.literals:
+        words += [word for word in split_words(literal.casefold()) if re.match(r"\w", word)]
+        words.append(_VALUE)
+    return tuple(words[:-1]) or template.literals
+
+
+def _pairs(wording: Wording) -> set[Wording]:
+    words = [word for word in wording if word != _VALUE]
+    return set(zip(words, words[1:], strict=False)) or {tuple(words)}
+
+
+class Wordings:
+    """A set of wordings, searchable by the pairs of words in them."""
+
+    def __init__(self) -> None:
+        self._wordings: list[Wording] = []
+        self._sizes: list[int] = []
+        self._by_pair: dict[Wording, list[int]] = defaultdict(list)
+
+    def add(self, wording: Wording) -> None:
+        pairs = _pairs(wording)
+        for pair in pairs:
+            self._by_pair[pair].append(len(self._wordings))
+        self._wordings.append(wording)
+        self._sizes.append(len(pairs))
+
+    def _shared(self, wording: Wording) -> Counter[int]:
+        return Counter(index for pair in _pairs(wording) for index in self._by_pair.get(pair, ()))
+
+    def has_recut_of(self, wording: Wording) -> bool:
+        """Whether most of `wording` lies in one of these, or it holds the whole of one."""
+        size = len(_pairs(wording))
+        return any(
+            shared >= _RECUT_SHARE * size or shared == self._sizes[index]
+            for index, shared in self._shared(wording).items()
+        )
+
+    def variants_of(self, wording: Wording) -> Iterator[int]:
+        """Those that differ in a word or two, none a number or a negation, by order of adding."""
+        for index, _ in self._shared(wording).most_common(_NEIGHBOURS):
+            other = self._wordings[index]
+            if other.count(_VALUE) != wording.count(_VALUE):
+                continue
+            if any(map(_CHANGES_MEANING.search, set(other) ^ set(wording))):
+                continue
+            if SequenceMatcher(None, other, wording, autojunk=False).ratio() >= _VARIANT_LIKENESS:
+                yield index
