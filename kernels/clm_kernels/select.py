@@ -36,4 +36,6 @@ def _tuned_backend(
         from clm_kernels import gpu
 
         return gpu.create_backend(spec, weights, device)
-    raise BackendUnavailableError("There is no tuned CPU path.")
+    from clm_kernels import cpu
+
+    return cpu.create_backend(spec, weights, kernels)

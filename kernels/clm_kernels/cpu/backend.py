@@ -1,0 +1,130 @@
+"""The tuned CPU backend: one call into C for each step."""
+
+import ctypes
+import weakref
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from clm_kernels.backend import Backend
+from clm_kernels.batch import Batch, pages_for
+from clm_kernels.cpu.build import InstructionSet, load_library
+from clm_kernels.cpu.layout import WIDTH, Pool, WeightPacker
+from clm_kernels.decoder import DecoderSpec, LayerWeights, Weights
+from clm_kernels.rotary import shift_keys
+
+_OUT_OF_MEMORY, _OUT_OF_RANGE = 1, 2
+_VECTORS = ("attention_norm", "mlp_norm", "qkv_bias", "query_norm", "key_norm")
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_void_p) for name in ("qkv", "output", "gate_up", "down", *_VECTORS)]
+
+
+class _Model(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int32) for name in ("layer_count", "hidden", "intermediate")),
+        *((name, ctypes.c_int32) for name in ("heads", "kv_heads", "head_dim")),
+        *((name, ctypes.c_int32) for name in ("vocab", "max_positions", "pages", "threads")),
+        ("norm_eps", ctypes.c_float),
+        ("layers", ctypes.POINTER(_Layer)),
+        *((name, ctypes.c_void_p) for name in ("embedding", "head", "final_norm", "rope", "pool")),
+    ]
+
+
+class _Workspace(ctypes.Structure):
+    _fields_ = [("memory", ctypes.c_void_p), ("size", ctypes.c_size_t)]
+
+
+class CpuBackend(Backend):
+    """A row's logits are the same to the bit in any batch, under any chunking or thread count."""
+
+    def __init__(self, spec: DecoderSpec, weights: Weights, instructions: InstructionSet) -> None:
+        super().__init__(spec, weights.dtype, torch.device("cpu"))
+        self.name = instructions.name
+        self._library = load_library(instructions, weights.dtype)
+        self._tensors: list[Tensor] = []
+        packer = WeightPacker(weights.dtype)
+        layers = [self._pack_layer(packer, weights.layer(index)) for index in range(spec.layers)]
+        embedding = self._keep(packer.pack(weights.embedding()))
+        head = weights.head()
+        self._model = _Model(
+            layer_count=spec.layers,
+            hidden=spec.hidden_size,
+            intermediate=spec.intermediate_size,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            vocab=spec.vocab_size,
+            max_positions=spec.max_positions,
+            norm_eps=spec.norm_eps,
+            layers=(_Layer * spec.layers)(*layers),
+            embedding=embedding,
+            head=embedding if head is None else self._keep(packer.pack(head)),
+            final_norm=self._keep_floats(weights.final_norm()),
+            rope=self._keep_floats(spec.rope_table()),
+        )
+        self._workspace = ctypes.pointer(_Workspace())
+        weakref.finalize(self, self._library.clm_free_workspace, self._workspace).atexit = False
+        self._logits = torch.empty(0, spec.vocab_size + -spec.vocab_size % WIDTH)
+
+    def allocate_pool(self, pages: int) -> None:
+        self._pool = Pool(self.spec, self.dtype, pages)
+        self._model.pool, self._model.pages = self._pool.data.data_ptr(), pages
+
+    def forward(self, batch: Batch) -> Tensor:
+        for source, target in batch.page_copies:
+            self._pool.copy_page(source, target)
+        spans, tokens, pages = array("i"), array("i"), array("i")
+        for span in batch.spans:
+            table = span.pages[: pages_for(span.end)]
+            spans.extend((span.start, len(span.tokens), span.logit_rows, len(table)))
+            tokens.extend(span.tokens)
+            pages.extend(table)
+        rows = sum(span.logit_rows for span in batch.spans)
+        if rows > len(self._logits):
+            self._logits = torch.empty(rows, self._logits.shape[1])
+        self._model.threads = torch.get_num_threads()
+        status = self._library.clm_forward(
+            ctypes.byref(self._model),
+            self._workspace,
+            _address(spans),
+            len(batch.spans),
+            _address(tokens),
+            _address(pages),
+            ctypes.c_void_p(self._logits.data_ptr()),
+        )
+        if status == _OUT_OF_MEMORY:
+            raise torch.OutOfMemoryError("There is no memory for this step's activations.")
+        if status == _OUT_OF_RANGE:
+            raise IndexError("A token, position or page of the batch is out of range.")
+        return self._logits[:rows, : self.spec.vocab_size]
+
+    def gather(self, slots: Sequence[int]) -> Tensor:
+        return self._pool.read(slots)
+
+    def scatter(self, slots: Sequence[int], kv: Tensor, shift: int = 0) -> None:
+        self._pool.write(slots, shift_keys(self.spec, kv, shift))
+
+    def _pack_layer(self, packer: WeightPacker, layer: LayerWeights) -> _Layer:
+        return _Layer(
+            qkv=self._keep(packer.pack(layer.qkv)),
+            output=self._keep(packer.pack(layer.output)),
+            gate_up=self._keep(packer.pack_gate_up(layer.gate_up)),
+            down=self._keep(packer.pack(layer.down)),
+            **{name: self._keep_floats(getattr(layer, name)) for name in _VECTORS},
+        )
+
+    def _keep_floats(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else self._keep(tensor.float().contiguous().clone())
+
+    def _keep(self, tensor: Tensor) -> int:
+        """The address of a tensor that now lives as long as this backend."""
+        self._tensors.append(tensor)
+        return tensor.data_ptr()
+
+
+def _address(values: "array[int]") -> ctypes.c_void_p:
+    return ctypes.c_void_p(values.buffer_info()[0])

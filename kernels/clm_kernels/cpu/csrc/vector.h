@@ -1,0 +1,118 @@
+// Everything that depends on the instruction set (LANES, DOT_BF16) or the stored dtype (DTYPE).
+#pragma once
+#include <immintrin.h>
+#include <stdint.h>
+#include <string.h>
+
+#define FLOAT32 0
+#define BFLOAT16 1
+#define FLOAT16 2
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define LOG2_E 1.44269504f
+
+typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef uint32_t uvec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+#if LANES == 16
+#define TILE_ROWS 12
+INLINE vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec widen_halves(const void *at) { return _mm512_cvtph_ps(*(const __m256i_u *)at); }
+#else
+#define TILE_ROWS 6
+INLINE vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec widen_halves(const void *at) { return _mm256_cvtph_ps(*(const __m128i_u *)at); }
+#endif
+
+INLINE vec load(const float *at) { return *(const vec *)at; }
+INLINE void store(float *at, vec value) { *(vec *)at = value; }
+
+INLINE float lane_sum(vec v) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) v[i] += v[i + half];
+    return v[0];
+}
+
+INLINE float lane_max(vec v) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int i = 0; i < half; i++) v[i] = MAX(v[i], v[i + half]);
+    return v[0];
+}
+
+// 2^x for x below 127. The floor keeps denormals, which are slow, out of later products.
+INLINE vec power_of_two(vec x) {
+    const float rounder = 12582912.0f; // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    x = larger(splat(-80.0f), x);
+    vec shifted = x + rounder;
+    vec fraction = x - (shifted - rounder);
+    vec series = splat(1.5403530e-4f); // ln(2)^k / k!, from k = 6 down
+    series = fused(series, fraction, splat(1.3333558e-3f));
+    series = fused(series, fraction, splat(9.6181291e-3f));
+    series = fused(series, fraction, splat(5.5504109e-2f));
+    series = fused(series, fraction, splat(2.4022651e-1f));
+    series = fused(series, fraction, splat(6.9314718e-1f));
+    series = fused(series, fraction, splat(1.0f));
+    return series * (vec)(((uvec)shifted + 127) << 23);
+}
+
+// `stored` is the type of weights and KV. PAIR consecutive inputs of a column lie side by side.
+#if DTYPE == BFLOAT16
+typedef uint16_t stored;
+#define PAIR 2
+#define LARGEST_STORED 3e38f
+INLINE float from_stored(stored x) {
+    uint32_t bits = (uint32_t)x << 16;
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+INLINE stored to_stored(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+INLINE vec load_stored(const stored *at, int member) {
+    uvec pairs = *(const uvec *)at;
+    if (member) return (vec)(pairs & 0xffff0000);
+    return (vec)(pairs << 16);
+}
+#elif DTYPE == FLOAT16
+typedef uint16_t stored;
+#define PAIR 1
+#define LARGEST_STORED 65504.0f
+INLINE float from_stored(stored x) { return _cvtsh_ss(x); }
+INLINE stored to_stored(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vec load_stored(const stored *at, int member) { return widen_halves(at); }
+#else
+typedef float stored;
+#define PAIR 1
+#define LARGEST_STORED 3e38f
+INLINE float from_stored(stored x) { return x; }
+INLINE stored to_stored(float x) { return x; }
+INLINE vec load_stored(const stored *at, int member) { return load(at); }
+#endif
+
+// `activation` is the type of a product's left side: float32, unless the CPU multiplies bfloat16.
+#if DOT_BF16
+typedef uint16_t activation;
+INLINE void store_activations(activation *at, vec value) {
+    *(__m256i_u *)at = (__m256i)_mm512_cvtneps_pbh(value);
+}
+INLINE vec dot_pairs(vec sum, const activation *pair, const stored *columns) {
+    int32_t both;
+    memcpy(&both, pair, 4);
+    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(both), (__m512bh)*(const uvec *)columns);
+}
+#else
+typedef float activation;
+INLINE void store_activations(activation *at, vec value) { store(at, value); }
+#endif
