@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import dj_database_url
+import django_stubs_ext
 
 import clm_frontend
 from clmsite import datadir
 from clmsite.config import load_config
+
+django_stubs_ext.monkeypatch()  # Lets annotations such as ModelForm[Tenant] run.
 
 CLM = load_config()
 FRONTEND_DIR = Path(clm_frontend.__file__).parent
@@ -35,7 +38,6 @@ INSTALLED_APPS = [
     "axes",
     "django_filters",
     "django_htmx",
-    "django_tables2",
     "drf_spectacular",
     "rest_framework",
     "simple_history",
@@ -87,9 +89,15 @@ TEMPLATES = [
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
             ],
+            "builtins": [
+                "clmsite.console.templatetags.console",
+                "django.contrib.humanize.templatetags.humanize",
+                "django.templatetags.static",
+            ],
         },
     }
 ]
+FORM_RENDERER = "clmsite.console.rendering.ConsoleRenderer"
 STATIC_URL = "/static/"
 STATICFILES_DIRS = [FRONTEND_DIR / "static"]
 STATICFILES_FINDERS = ["django.contrib.staticfiles.finders.FileSystemFinder"]
@@ -135,7 +143,8 @@ REST_FRAMEWORK = {
     "DEFAULT_PAGINATION_CLASS": "rest_framework.pagination.PageNumberPagination",
     "PAGE_SIZE": 100,
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
-    "TEST_REQUEST_DEFAULT_FORMAT": "json",
+    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
+    "EXCEPTION_HANDLER": "clmsite.console.api.exception_handler",
 }
 SPECTACULAR_SETTINGS = {
     "TITLE": "CLM console API",

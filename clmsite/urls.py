@@ -1,3 +1,24 @@
-from django.urls import URLPattern, URLResolver
+"""The console's routes. `clmsite.asgi` sends /v1, /health and /metrics to the gateway."""
 
-urlpatterns: list[URLPattern | URLResolver] = []
+from django.urls import include, path
+from drf_spectacular.views import SpectacularAPIView
+from rest_framework.routers import DefaultRouter
+
+from clmsite.console.api import ApiRootView
+from clmsite.monitoring.api import RequestViewSet
+from clmsite.tenants.api import ApiKeyViewSet, TenantViewSet
+
+api = DefaultRouter()
+api.include_format_suffixes = False
+api.APIRootView = ApiRootView
+api.register("requests", RequestViewSet, basename="request")
+api.register("tenants", TenantViewSet, basename="tenant")
+api.register("keys", ApiKeyViewSet, basename="key")
+
+urlpatterns = [
+    path("", include("clmsite.console.urls")),
+    path("", include("clmsite.tenants.urls")),
+    path("requests/", include("clmsite.monitoring.urls")),
+    path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),
+    path("api/", include((api.urls, "api"))),
+]

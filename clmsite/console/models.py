@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.contrib.auth.models import AbstractUser
 from django.db import models
 
@@ -16,8 +18,13 @@ class User(AbstractUser):
     class Meta:
         ordering = ["username"]
 
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_superuser:  # From Django's `createsuperuser`. Here the role alone decides.
+            self.role, self.is_superuser = Role.ADMIN, False
+        super().save(*args, **kwargs)
+
     def has_role(self, role: Role) -> bool:
-        return self.is_superuser or Role.values.index(self.role) >= Role.values.index(role)
+        return Role.values.index(self.role) >= Role.values.index(role)
 
     @property
     def is_reviewer(self) -> bool:

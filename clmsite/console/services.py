@@ -32,10 +32,8 @@ def reset_password(user: User) -> str:
 
 @transaction.atomic
 def update_user(user: User, *, role: Role, is_active: bool) -> None:
-    others = User.objects.select_for_update().filter(is_active=True).exclude(pk=user.pk)
-    stays_admin = is_active and role == Role.ADMIN
-    if not stays_admin and not any(other.is_admin for other in others):
+    admins = list(User.objects.select_for_update().filter(role=Role.ADMIN, is_active=True))
+    if admins == [user] and not (is_active and role == Role.ADMIN):
         raise ValidationError("The console needs one active admin. Appoint another one first.")
-    # `createsuperuser` makes an admin whatever the role says; from here on the role decides.
-    user.role, user.is_active, user.is_superuser = role, is_active, False
-    user.save(update_fields=["role", "is_active", "is_superuser"])
+    user.role, user.is_active = role, is_active
+    user.save(update_fields=["role", "is_active"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from django.conf import settings
 from django.db import transaction
+from django.db.models import Q
 
 from clmsite.console.models import Role, User
 from clmsite.console.services import create_user, new_password
@@ -38,7 +39,7 @@ def first_start() -> FirstStart:
 
 
 def _ensure_admin() -> tuple[str | None, str | None]:
-    if any(user.is_admin or user.username == ADMIN_USERNAME for user in User.objects.all()):
+    if User.objects.filter(Q(role=Role.ADMIN) | Q(username=ADMIN_USERNAME)).exists():
         return None, None
     given = settings.CLM.admin_password
     password = given or new_password()

@@ -1,0 +1,49 @@
+"""A base for commands of the form `clm NOUN VERB`."""
+
+import json
+from argparse import ArgumentParser, _SubParsersAction
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+
+
+@dataclass(frozen=True)
+class Report:
+    """One result, for people and for `--json`."""
+
+    text: str
+    data: dict[str, Any]
+
+
+class VerbCommand(BaseCommand):
+    requires_system_checks = []
+    suppressed_base_arguments = {
+        *("--version", "--verbosity", "--settings", "--pythonpath"),
+        *("--traceback", "--no-color", "--force-color"),
+    }
+    _verbs: "_SubParsersAction[CommandParser]"
+
+    def add_verbs(self) -> None:
+        """Call `verb` for each one."""
+        raise NotImplementedError
+
+    def verb(self, name: str, run: Callable[..., Report], summary: str) -> ArgumentParser:
+        """Add a verb. `run` gets the parsed options as keywords."""
+        parser = self._verbs.add_parser(name, help=summary, description=summary)
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        parser.set_defaults(run=run)
+        return parser
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        self._verbs = parser.add_subparsers(required=True)
+        self.add_verbs()
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            report = options["run"](**options)
+        except ValidationError as error:
+            raise CommandError(" ".join(error.messages)) from None
+        self.stdout.write(json.dumps(report.data) if options["json"] else report.text)

@@ -1,0 +1,24 @@
+from django import forms
+
+from clmsite.console.models import User
+
+ROLE_HELP = (
+    "A viewer sees counts, timings and settings. A reviewer also reads message text and uses the "
+    "playground. An admin also manages tenants, keys and users."
+)
+
+
+class NewUserForm(forms.ModelForm[User]):
+    class Meta:
+        model = User
+        fields = ["username", "role"]
+        help_texts = {"username": "Letters, digits and @ . + - _", "role": ROLE_HELP}
+        widgets = {"username": forms.TextInput({"autofocus": True, "autocomplete": "off"})}
+
+
+class UserForm(forms.ModelForm[User]):
+    class Meta:
+        model = User
+        fields = ["role", "is_active"]
+        labels = {"is_active": "Can sign in"}
+        help_texts = {"role": ROLE_HELP, "is_active": "Switching this off ends their sessions."}

@@ -1,0 +1,43 @@
+from django.core.management.base import CommandError
+
+from clmsite.console import services
+from clmsite.console.commands import Report, VerbCommand
+from clmsite.console.models import Role, User
+
+
+class Command(VerbCommand):
+    help = "List or add console users, or replace a lost password."
+
+    def add_verbs(self) -> None:
+        self.verb("list", list_users, "List the users and their roles.")
+        create = self.verb("create", create_user, "Add a user and print their password.")
+        create.add_argument("username")
+        create.add_argument("--role", choices=Role.values, default=Role.VIEWER.value)
+        reset = self.verb("reset-password", reset_password, "Print a new password for a user.")
+        reset.add_argument("username")
+
+
+def list_users(**_: object) -> Report:
+    users = User.objects.all()
+    lines = [f"{u.username:<24} {u.role}{'' if u.is_active else ' (disabled)'}" for u in users]
+    rows = list(users.values("username", "role", "is_active"))
+    return Report("\n".join(lines) or "No users yet. 'clm serve' makes an admin.", {"users": rows})
+
+
+def create_user(username: str, role: str, **_: object) -> Report:
+    password = services.new_password()
+    return _credentials(services.create_user(username, Role(role), password), password)
+
+
+def reset_password(username: str, **_: object) -> Report:
+    user = User.objects.filter(username=username).first()
+    if user is None:
+        raise CommandError(f"There is no user named {username!r}. See 'clm users list'.")
+    return _credentials(user, services.reset_password(user))
+
+
+def _credentials(user: User, password: str) -> Report:
+    text = f"Username: {user.username}\nPassword: {password}"
+    if not user.is_active:
+        text += "\nThis user cannot sign in until an admin allows it."
+    return Report(text, {"username": user.username, "password": password})

@@ -1,0 +1,25 @@
+"""The console's sidebar. An app adds its pages here."""
+
+from dataclasses import dataclass
+
+from clmsite.console.models import Role
+
+
+@dataclass(frozen=True)
+class NavItem:
+    label: str
+    route: str
+    """A URL name. The item is marked as current on every page of that name's namespace."""
+    icon: str
+    """A symbol in static/vendor/tabler-icons/icons.svg."""
+    role: Role = Role.VIEWER
+
+
+NAVIGATION = [
+    NavItem("Overview", "home", "home"),
+    NavItem("Requests", "requests:list", "list-details"),
+    NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),
+    NavItem("Tenants", "tenants:list", "building"),
+    NavItem("API keys", "keys:list", "key", Role.ADMIN),
+    NavItem("Users", "users:list", "users", Role.ADMIN),
+]

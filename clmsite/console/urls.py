@@ -1,0 +1,25 @@
+from django.contrib.auth.views import LoginView, LogoutView
+from django.urls import include, path
+
+from clmsite.console.views import home, playground, users
+
+user_routes = [
+    path("", users.user_list, name="list"),
+    path("new/", users.user_create, name="create"),
+    path("<int:pk>/", users.user_edit, name="edit"),
+    path("<int:pk>/password/", users.user_reset_password, name="reset-password"),
+]
+playground_routes = [
+    path("", playground.page, name="page"),
+    path("chat/", playground.chat, name="chat"),
+]
+login = LoginView.as_view(template_name="console/login.html", redirect_authenticated_user=True)
+
+urlpatterns = [
+    path("", home.home, name="home"),
+    path("login/", login, name="login"),
+    path("logout/", LogoutView.as_view(), name="logout"),
+    path("password/", users.PasswordChangeView.as_view(), name="password"),
+    path("playground/", include((playground_routes, "playground"))),
+    path("users/", include((user_routes, "users"))),
+]

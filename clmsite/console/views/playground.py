@@ -1,0 +1,22 @@
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.shortcuts import aget_object_or_404, render
+from django.views.decorators.http import require_POST
+
+from clmsite.console.roles import reviewer_required
+from clmsite.gateway.chat import complete
+from clmsite.monitoring.models import Source
+from clmsite.tenants.access import caller_for
+from clmsite.tenants.models import Tenant
+
+
+@reviewer_required
+def page(request: HttpRequest) -> HttpResponse:
+    return render(request, "playground/page.html", {"tenants": Tenant.objects.all()})
+
+
+@reviewer_required
+@require_POST
+async def chat(request: HttpRequest) -> HttpResponseBase:
+    """A chat completion, as from /v1 with a key of the tenant that `?tenant=` names."""
+    tenant = await aget_object_or_404(Tenant, slug=request.GET.get("tenant"))
+    return await complete(caller_for(tenant), request.body, Source.PLAYGROUND)

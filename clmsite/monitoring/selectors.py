@@ -1,0 +1,49 @@
+"""Reads of the request log."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.db.models import Count, Q, QuerySet, Sum
+
+from clmsite.monitoring.models import RequestRecord, Status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    requests: int
+    errors: int
+    refused: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    forward_passes: int
+    median_first_token_ms: float | None
+
+    @property
+    def hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+    @property
+    def tokens_per_pass(self) -> float | None:
+        return self.completion_tokens / self.forward_passes if self.forward_passes else None
+
+
+def request_log() -> QuerySet[RequestRecord]:
+    """Newest first, without the text, which can be megabytes a row."""
+    return RequestRecord.objects.select_related("tenant").defer("messages", "replies")
+
+
+def traffic_since(start: datetime) -> Traffic:
+    records = RequestRecord.objects.filter(created__gte=start)
+    counts = ["prompt_tokens", "cached_tokens", "completion_tokens", "forward_passes"]
+    totals = records.aggregate(
+        requests=Count("pk"),
+        errors=Count("pk", filter=Q(status=Status.ERROR)),
+        refused=Count("pk", filter=Q(status=Status.REFUSED)),
+        answered=Count("first_token_ms"),
+        **{name: Sum(name, default=0) for name in counts},
+    )
+    middle = totals.pop("answered") // 2
+    waits = records.exclude(first_token_ms=None).order_by("first_token_ms")
+    median = waits.values_list("first_token_ms", flat=True)[middle : middle + 1]
+    return Traffic(median_first_token_ms=next(iter(median), None), **totals)

@@ -1,0 +1,38 @@
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, render
+
+from clmsite.console.pages import paginate
+from clmsite.console.roles import signed_in_user, viewer_required
+from clmsite.monitoring import breakdown
+from clmsite.monitoring.filters import RequestFilter
+from clmsite.monitoring.models import RequestRecord
+from clmsite.monitoring.selectors import request_log
+
+# The others come from links, and show as removable tags.
+FILTER_CONTROLS = {"q", "tenant", "status", "cache", "source", "period", "slower_than"}
+
+
+@viewer_required
+def request_list(request: HttpRequest) -> HttpResponse:
+    filters = RequestFilter(request.GET, request_log(), request=request)
+    records = filters.qs if filters.is_valid() else request_log().none()
+    context = {
+        "form": filters.form,
+        "controls": FILTER_CONTROLS,
+        "filtered": filters.form.has_changed(),
+        "page": paginate(request, records),
+    }
+    return render(request, "requests/list.html", context)
+
+
+@viewer_required
+def request_detail(request: HttpRequest, request_id: str) -> HttpResponse:
+    records = RequestRecord.objects.select_related("tenant", "key")
+    record = get_object_or_404(records, request_id=request_id)
+    context = {
+        "record": record,
+        "stages": breakdown.stages(record),
+        "parameters": breakdown.parameters(record),
+        "transcript": breakdown.transcript(record) if signed_in_user(request).is_reviewer else [],
+    }
+    return render(request, "requests/detail.html", context)

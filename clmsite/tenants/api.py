@@ -1,0 +1,97 @@
+from typing import Any
+
+import pydantic
+from drf_spectacular.utils import extend_schema, extend_schema_field
+from rest_framework import mixins, serializers, status, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from clmsite.console.roles import IsAdmin, IsAdminOrReadOnly
+from clmsite.tenants import services
+from clmsite.tenants.models import ApiKey, Tenant
+from clmsite.tenants.policy import Policy
+from clmsite.tenants.selectors import SETTINGS
+
+
+@extend_schema_field(Policy)  # type: ignore[arg-type]
+class PolicyField(serializers.Field[Policy, Any, dict[str, Any], Any]):
+    """Knobs that a request leaves out keep their values."""
+
+    def to_representation(self, value: Policy) -> dict[str, Any]:
+        return value.model_dump()
+
+    def to_internal_value(self, data: Any) -> Policy:
+        if not isinstance(data, dict):
+            raise serializers.ValidationError("Expected an object.")
+        tenant = self.parent.instance
+        try:
+            return Policy.model_validate((tenant.policy_data if tenant else {}) | data)
+        except pydantic.ValidationError as error:
+            raise serializers.ValidationError(
+                {str(problem["loc"][0]): [problem["msg"]] for problem in error.errors()}
+            ) from None
+
+
+class TenantSerializer(serializers.ModelSerializer[Tenant]):
+    policy = PolicyField(required=False)
+
+    class Meta:
+        model = Tenant
+        fields = ["slug", *SETTINGS, "policy", "policy_version", "created"]
+
+    def create(self, validated_data: dict[str, Any]) -> Tenant:
+        return services.create_tenant(**validated_data)
+
+    def update(self, instance: Tenant, validated_data: dict[str, Any]) -> Tenant:
+        return services.update_tenant(instance, **validated_data)
+
+
+class TenantViewSet(viewsets.ModelViewSet[Tenant]):
+    """Tenants, with their limits and policies. Switching `store_text` off erases stored text."""
+
+    queryset = Tenant.objects.all()
+    serializer_class = TenantSerializer
+    permission_classes = [IsAdminOrReadOnly]
+    lookup_field = "slug"
+    http_method_names = ["get", "post", "patch", "delete", "head", "options"]
+
+    def perform_destroy(self, instance: Tenant) -> None:
+        services.delete_tenant(instance)
+
+
+class ApiKeySerializer(serializers.ModelSerializer[ApiKey]):
+    tenant = serializers.SlugRelatedField("slug", queryset=Tenant.objects.all())
+
+    class Meta:
+        model = ApiKey
+        fields = ["id", "tenant", "name", "prefix", "created", "last_used", "revoked"]
+
+
+class NewApiKeySerializer(ApiKeySerializer):
+    token = serializers.CharField(read_only=True, help_text="Given this once only.")
+
+    class Meta(ApiKeySerializer.Meta):
+        fields = [*ApiKeySerializer.Meta.fields, "token"]
+
+
+class ApiKeyViewSet(mixins.CreateModelMixin, viewsets.ReadOnlyModelViewSet[ApiKey]):
+    """Keys for /v1."""
+
+    queryset = ApiKey.objects.select_related("tenant")
+    serializer_class = ApiKeySerializer
+    permission_classes = [IsAdmin]
+
+    @extend_schema(responses={201: NewApiKeySerializer})
+    def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        serializer = ApiKeySerializer(data=request.data)
+        serializer.is_valid(raise_exception=True)
+        key, token = services.create_key(**serializer.validated_data)
+        return Response({**ApiKeySerializer(key).data, "token": token}, status.HTTP_201_CREATED)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def revoke(self, request: Request, pk: str) -> Response:
+        key = self.get_object()
+        services.revoke_key(key)
+        return Response(ApiKeySerializer(key).data)

@@ -1,0 +1,54 @@
+from typing import Any, Literal, get_args, get_origin
+
+from django import forms
+from pydantic.fields import FieldInfo
+
+from clmsite.tenants.models import ApiKey, Tenant
+from clmsite.tenants.policy import Policy
+from clmsite.tenants.selectors import SETTINGS
+
+
+class TenantForm(forms.ModelForm[Tenant]):
+    class Meta:
+        model = Tenant
+        fields = ["slug", *SETTINGS]
+        error_messages = {"slug": {"invalid": "Use only letters, digits, hyphens and underscores."}}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.instance.pk:
+            del self.fields["slug"]
+
+
+class PolicyForm(forms.Form):
+    """One field for each of `Policy`'s."""
+
+    prefix = "policy"
+
+    def __init__(self, data: Any, policy: Policy) -> None:
+        super().__init__(data, initial=policy.model_dump())
+        for name, knob in Policy.model_fields.items():
+            self.fields[name] = _form_field(knob)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy.model_validate(self.cleaned_data)
+
+
+def _form_field(knob: FieldInfo) -> forms.Field:
+    label, help_text = knob.title, knob.description or ""
+    if knob.annotation is bool:
+        return forms.BooleanField(required=False, label=label, help_text=help_text)
+    if get_origin(knob.annotation) is Literal:
+        choices = [(value, value) for value in get_args(knob.annotation)]
+        return forms.ChoiceField(choices=choices, label=label, help_text=help_text)
+    raise TypeError(f"No form field for a policy knob of type {knob.annotation}")
+
+
+class KeyForm(forms.ModelForm[ApiKey]):
+    tenant = forms.ModelChoiceField(Tenant.objects.all(), to_field_name="slug", empty_label=None)
+
+    class Meta:
+        model = ApiKey
+        fields = ["tenant", "name"]
+        widgets = {"name": forms.TextInput({"autofocus": True, "placeholder": "Support bot"})}

@@ -1,0 +1,46 @@
+from django.core.management.base import CommandError
+
+from clmsite.console.commands import Report, VerbCommand
+from clmsite.tenants import services
+from clmsite.tenants.api import ApiKeySerializer
+from clmsite.tenants.models import DEFAULT_SLUG, ApiKey, Tenant
+
+
+class Command(VerbCommand):
+    help = "List, create or revoke API keys."
+
+    def add_verbs(self) -> None:
+        self.verb("list", list_keys, "List the keys of all tenants.")
+        create = self.verb("create", create_key, "Make a key and print it, once.")
+        create.add_argument("--tenant", default=DEFAULT_SLUG)
+        create.add_argument("--name", default="From the command line", help="what will use it")
+        revoke = self.verb("revoke", revoke_key, "Stop a key from working.")
+        revoke.add_argument("id", type=int, help="from 'clm keys list'")
+
+
+def list_keys(**_: object) -> Report:
+    keys = ApiKey.objects.select_related("tenant")
+    lines = [
+        f"{key.pk:>4}  {key.tenant.slug:<16} {'revoked' if key.revoked else 'active':<8} {key}"
+        for key in keys
+    ]
+    rows = ApiKeySerializer(keys, many=True).data
+    return Report("\n".join(lines) or "No keys yet. Try 'clm keys create'.", {"keys": rows})
+
+
+def create_key(tenant: str, name: str, **_: object) -> Report:
+    services.default_tenant()
+    owner = Tenant.objects.filter(slug=tenant).first()
+    if owner is None:
+        known = ", ".join(Tenant.objects.values_list("slug", flat=True))
+        raise CommandError(f"There is no tenant named {tenant!r}. The tenants are: {known}.")
+    key, token = services.create_key(owner, name)
+    return Report(token, {**ApiKeySerializer(key).data, "token": token})
+
+
+def revoke_key(id: int, **_: object) -> Report:
+    key = ApiKey.objects.filter(pk=id).first()
+    if key is None:
+        raise CommandError(f"There is no key with id {id}. See 'clm keys list'.")
+    services.revoke_key(key)
+    return Report(f"Revoked {key}.", ApiKeySerializer(key).data)

@@ -1,0 +1,98 @@
+from copy import copy
+
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
+
+from clmsite.console.models import Role
+from clmsite.console.pages import api_base_url, paginate
+from clmsite.console.roles import admin_required, require_role, viewer_required
+from clmsite.tenants import selectors, services
+from clmsite.tenants.forms import KeyForm, PolicyForm, TenantForm
+from clmsite.tenants.models import DEFAULT_SLUG, ApiKey, Tenant
+from clmsite.tenants.policy import Policy
+
+
+@viewer_required
+def tenant_list(request: HttpRequest) -> HttpResponse:
+    page = paginate(request, selectors.tenants_with_key_counts())
+    return render(request, "tenants/list.html", {"page": page})
+
+
+@admin_required
+def tenant_create(request: HttpRequest) -> HttpResponse:
+    data = request.POST if request.method == "POST" else None
+    form, policy_form = TenantForm(data), PolicyForm(data, Policy())
+    if form.is_valid() and policy_form.is_valid():
+        tenant = services.create_tenant(policy=policy_form.policy, **form.cleaned_data)
+        messages.success(request, f"Created {tenant}. Give it an API key next.")
+        return redirect(tenant)
+    return render(request, "tenants/create.html", {"form": form, "policy_form": policy_form})
+
+
+@viewer_required
+def tenant_detail(request: HttpRequest, slug: str) -> HttpResponse:
+    tenant = get_object_or_404(Tenant, slug=slug)
+    data = request.POST if request.method == "POST" else None
+    if data is not None:
+        require_role(request.user, Role.ADMIN)
+    # A form writes to its instance as it validates; `tenant` stays what is stored.
+    form, policy_form = TenantForm(data, instance=copy(tenant)), PolicyForm(data, tenant.policy)
+    if form.is_valid() and policy_form.is_valid():
+        services.update_tenant(tenant, policy=policy_form.policy, **form.cleaned_data)
+        messages.success(request, f"Saved {tenant}.")
+        return redirect(tenant)
+    context = {
+        "tenant": tenant,
+        "form": form,
+        "policy_form": policy_form,
+        "revisions": selectors.revisions(tenant),
+    }
+    return render(request, "tenants/detail.html", context)
+
+
+@admin_required
+@require_POST
+def tenant_delete(request: HttpRequest, slug: str) -> HttpResponse:
+    tenant = get_object_or_404(Tenant, slug=slug)
+    if request.POST.get("confirm", "").strip() != slug:
+        messages.error(request, f"Nothing was deleted. Type {slug} to confirm.")
+        return redirect(tenant)
+    try:
+        services.delete_tenant(tenant)
+    except ValidationError as error:
+        messages.error(request, error.message)
+        return redirect(tenant)
+    messages.success(request, f"Deleted {slug}, its keys and its requests.")
+    return redirect("tenants:list")
+
+
+@admin_required
+def key_list(request: HttpRequest) -> HttpResponse:
+    keys = ApiKey.objects.select_related("tenant")
+    if slug := request.GET.get("tenant"):
+        keys = keys.filter(tenant__slug=slug)
+    return render(request, "keys/list.html", {"page": paginate(request, keys), "slug": slug})
+
+
+@admin_required
+def key_create(request: HttpRequest) -> HttpResponse:
+    initial = {"tenant": request.GET.get("tenant", DEFAULT_SLUG)}
+    form = KeyForm(request.POST if request.method == "POST" else None, initial=initial)
+    if form.is_valid():
+        # Shown in this response, not after a redirect, so that no session ever holds it.
+        key, token = services.create_key(**form.cleaned_data)
+        context = {"key": key, "secret": token, "base_url": api_base_url(request)}
+        return render(request, "keys/created.html", context)
+    return render(request, "keys/create.html", {"form": form})
+
+
+@admin_required
+@require_POST
+def key_revoke(request: HttpRequest, pk: int) -> HttpResponse:
+    key = get_object_or_404(ApiKey, pk=pk)
+    services.revoke_key(key)
+    messages.success(request, f"Revoked {key}.")
+    return redirect("keys:list")
