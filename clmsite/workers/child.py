@@ -1,5 +1,6 @@
 """The worker process of a single machine. Its argument is the descriptor of a socket pair's end."""
 
+import gc
 import os
 import signal
 import socket
@@ -48,8 +49,11 @@ def _serve(channel: socket.socket, inbox: SimpleQueue[wire.Command]) -> None:
     load = inbox.get()
     assert isinstance(load, wire.Load)
     engine = Engine(load.config)
-    folder = resolve_model(load.config.model)
-    send(wire.Ready(engine.info, engine.stats(), load_chat_format(folder)))
+    chat_format = load_chat_format(resolve_model(load.config.model))
+    # A full collection would otherwise walk all of torch's objects between two tokens.
+    gc.collect()
+    gc.freeze()
+    send(wire.Ready(engine.info, engine.stats(), chat_format))
     drive(engine, inbox, send)
 
 

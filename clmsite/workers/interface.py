@@ -9,6 +9,9 @@ from clm_engine.text.prompt import PromptBuilder
 
 WorkerState = Literal["starting", "ready", "restarting", "stopped"]
 
+WORKER_LOST = "The worker stopped before the reply was complete."
+"""The `Finish.error` of a request that may well succeed when it is sent again."""
+
 
 class WorkerUnavailableError(Exception):
     """No worker can take a request at the moment."""

@@ -11,7 +11,7 @@ from clm_engine.errors import ModelError
 from clm_engine.protocol import EngineConfig, Finish, Manifest, Output, Request
 from clm_engine.text.prompt import PromptBuilder
 from clmsite.workers import wire
-from clmsite.workers.interface import ServedModel, WorkerStatus, WorkerUnavailableError
+from clmsite.workers.interface import WORKER_LOST, ServedModel, WorkerStatus, WorkerUnavailableError
 from clmsite.workers.process import WorkerProcess
 
 logger = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ class LocalWorker:
             logger.exception("An output of %s was not delivered.", output.request_id)
 
     def _fail_jobs(self) -> None:
-        finish = Finish(reason="error", error="The worker stopped before the reply was complete.")
+        finish = Finish(reason="error", error=WORKER_LOST)
         for request_id, job in list(self._jobs.items()):
             for index in sorted(job.open_choices):
                 self._route(Output(request_id=request_id, index=index, finish=finish))

@@ -1,0 +1,91 @@
+"""Answers a chat request, for the API and for the playground."""
+
+import asyncio
+import logging
+
+from django.conf import settings
+from django.http import HttpResponseBase
+
+from clm_engine.errors import InvalidRequestError
+from clmsite.gateway import bodies, errors
+from clmsite.gateway.errors import ApiError
+from clmsite.gateway.exchange import Exchange
+from clmsite.gateway.preparation import prepare
+from clmsite.gateway.streaming import EventStream, wait_for
+from clmsite.monitoring.models import Source
+from clmsite.tenants.access import Caller
+from clmsite.workers import registry
+from clmsite.workers.interface import WorkerUnavailableError
+
+logger = logging.getLogger(__name__)
+
+HIT_RATIO_HEADER = "X-CLM-Cache-Hit-Ratio"
+HEADER_WAIT_SECONDS = 10.0
+"""How long a queued stream holds back its headers for the hit ratio. Keep-alives follow them."""
+
+
+async def complete(
+    caller: Caller, body: bytes, source: str = Source.API, *, received: float | None = None
+) -> HttpResponseBase:
+    """The response, errors included. Cancelling the task cancels the reply.
+
+    `received` is the `time.perf_counter()` from which the request is timed.
+    """
+    exchange = Exchange(caller, source, received)
+    try:
+        response = await _answer(exchange, body)
+    except asyncio.CancelledError:
+        exchange.cancel()
+        raise
+    except Exception as cause:
+        return _failure(exchange, _api_error(cause))
+    response["X-Request-ID"] = exchange.record.request_id
+    if (hit_rate := exchange.record.hit_rate) is not None:
+        response[HIT_RATIO_HEADER] = f"{hit_rate:.4f}"
+    return response
+
+
+def refuse(caller: Caller, error: ApiError) -> HttpResponseBase:
+    """Log and answer a request whose body was not read."""
+    return _failure(Exchange(caller, Source.API), error)
+
+
+async def _answer(exchange: Exchange, body: bytes) -> HttpResponseBase:
+    if len(body) > settings.CLM.max_body_bytes:
+        raise errors.body_too_large(settings.CLM.max_body_bytes)
+    exchange.enter_queue(settings.CLM.max_queue)
+    chat, request = await prepare(exchange.caller, body, exchange.record)
+    dispatcher = registry.current()
+    if dispatcher is None:
+        raise WorkerUnavailableError
+    exchange.submit(dispatcher, request)
+
+    if chat.stream:
+        await wait_for(exchange.admitted, HEADER_WAIT_SECONDS)
+    else:
+        await exchange.done.wait()
+    if exchange.error:
+        return exchange.error.response()
+    if chat.stream:
+        return EventStream(exchange, chat.include_usage)
+    completion = bodies.completion(exchange.record, exchange.choices, bool(chat.logprobs))
+    return errors.json_response(completion)
+
+
+def _api_error(cause: Exception) -> ApiError:
+    match cause:
+        case ApiError():
+            return cause
+        case InvalidRequestError():
+            return ApiError(400, str(cause), code=cause.code, param=cause.param)
+        case WorkerUnavailableError():
+            return errors.no_worker()
+    logger.error("A chat request failed.", exc_info=cause)
+    return errors.internal_error()
+
+
+def _failure(exchange: Exchange, error: ApiError) -> HttpResponseBase:
+    exchange.fail(error)
+    response = error.response()
+    response["X-Request-ID"] = exchange.record.request_id
+    return response

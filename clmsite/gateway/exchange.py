@@ -1,0 +1,137 @@
+"""The life of one chat request, which ends in exactly one record.
+
+The worker's outputs drive it, not the client's connection, so it also ends when nobody reads it.
+"""
+
+import asyncio
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from clm_engine.protocol import Finish, Output, Request, TokenLogprobs
+from clmsite.gateway import metrics
+from clmsite.gateway.accounting import account
+from clmsite.gateway.errors import ApiError
+from clmsite.gateway.rate_limits import limiter
+from clmsite.monitoring import recorder
+from clmsite.monitoring.models import RequestRecord, Status
+from clmsite.tenants.access import Caller
+from clmsite.workers.interface import WORKER_LOST, Dispatcher
+
+_active: set["Exchange"] = set()
+
+
+@dataclass
+class Choice:
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish: Finish | None = None
+
+
+class Exchange:
+    """Belongs to the event loop."""
+
+    def __init__(self, caller: Caller, source: str, received: float | None = None) -> None:
+        self.caller = caller
+        self.record = RequestRecord(
+            request_id=f"chatcmpl-{secrets.token_hex(12)}",
+            tenant_id=caller.tenant_id,
+            key_id=caller.key_id,
+            source=source,
+            policy_version=caller.policy_version,
+        )
+        self.choices: list[Choice] = []
+        self.error: ApiError | None = None
+        self.admitted = asyncio.Event()
+        """Set once the cache hit is known, or the exchange is done."""
+        self.done = asyncio.Event()
+        self.unsent: list[Output] = []
+        """What a stream has yet to send. `changed` is set when it grows."""
+        self.changed = asyncio.Event()
+        self._received = received or time.perf_counter()
+        self._dispatcher: Dispatcher | None = None
+
+    def enter_queue(self, max_queue: int) -> None:
+        if len(_active) >= max_queue:
+            message = f"The server is busy with its limit of {max_queue:,} requests."
+            raise ApiError(429, message, code="queue_full", retry_after=1)
+        limiter.admit(self.caller)
+        _active.add(self)
+        metrics.active_requests.labels(self.caller.tenant_slug).inc()
+
+    def submit(self, dispatcher: Dispatcher, request: Request) -> None:
+        self.record.worker = dispatcher.submit(request, self._receive)
+        self._dispatcher = dispatcher
+        self.choices = [Choice() for _ in range(request.sampling.n)]
+        limiter.spend_tokens(self.caller, len(request.prompt))
+        timings = self.record.timings_ms
+        self.record.timings_ms = {"gateway": self._elapsed_ms() - sum(timings.values()), **timings}
+
+    def cancel(self) -> None:
+        """The client is gone. A worker that has the request still reports how far it came."""
+        if self.done.is_set():
+            return
+        if self._dispatcher:
+            self._dispatcher.cancel(self.record.request_id)
+        else:
+            self._close(Status.CANCELLED)
+
+    def fail(self, error: ApiError) -> None:
+        self.error = self.error or error
+        if self._dispatcher:
+            self.cancel()
+        else:
+            self._close(Status.ERROR if error.status >= 500 else Status.REFUSED)
+
+    def _receive(self, output: Output) -> None:
+        record, choice = self.record, self.choices[output.index]
+        # Later choices find the prompt that the first has computed, which is not a hit.
+        if output.cached_tokens is not None and not self.admitted.is_set():
+            record.prompt_tokens = record.submitted_tokens
+            record.cached_tokens = output.cached_tokens
+            self.admitted.set()
+        if output.token_ids and record.first_token_ms is None:
+            record.first_token_ms = round(self._elapsed_ms(), 3)
+        record.completion_tokens += len(output.token_ids)
+        choice.texts.append(output.text)
+        if record.streamed:
+            self.unsent.append(output)
+            self.changed.set()
+        else:
+            choice.logprobs += output.logprobs
+        if output.finish:
+            self._finish_choice(choice, output.finish)
+
+    def _finish_choice(self, choice: Choice, finish: Finish) -> None:
+        choice.finish = finish
+        if finish.error == WORKER_LOST:
+            self.fail(ApiError(503, finish.error, code="worker_lost", retry_after=2))
+        elif finish.reason == "error":
+            self.fail(ApiError(500, finish.error, code="internal_error"))
+        if all(choice.finish for choice in self.choices):
+            reasons = {choice.finish.reason for choice in self.choices if choice.finish}
+            cancelled = Status.CANCELLED if "cancelled" in reasons else Status.OK
+            self._close(Status.ERROR if self.error else cancelled)
+
+    def _close(self, status: Status) -> None:
+        record, tenant = self.record, self.caller.tenant_slug
+        if self in _active:
+            _active.remove(self)
+            metrics.active_requests.labels(tenant).dec()
+        for event in (self.admitted, self.changed, self.done):
+            event.set()
+
+        record.status = status
+        record.error = str(self.error or "")
+        record.total_ms = round(self._elapsed_ms(), 3)
+        if self.choices:
+            account(record, [choice.finish for choice in self.choices if choice.finish])
+        record.timings_ms = {stage: round(ms, 3) for stage, ms in record.timings_ms.items()}
+        if record.messages is not None:
+            record.replies = ["".join(choice.texts) for choice in self.choices]
+        limiter.spend_tokens(self.caller, record.completion_tokens)
+        metrics.observe(tenant, record)
+        recorder.record(record)
+
+    def _elapsed_ms(self) -> float:
+        return (time.perf_counter() - self._received) * 1000

@@ -1,0 +1,55 @@
+"""Reads a JSON body into a typed structure, or says what is wrong with it."""
+
+import codecs
+import re
+from typing import TypeVar
+
+import msgspec
+
+from clm_engine.errors import InvalidRequestError
+
+MAX_DEPTH = 64
+
+T = TypeVar("T")
+
+_PATH = re.compile(r" - at `(?:key` in `)?\$\.(.+)`$")
+_MISSING = re.compile(r"^Object missing required field `(\w+)`$")
+_BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    too_deep = InvalidRequestError(f"The JSON is nested more than {MAX_DEPTH} levels deep.")
+    try:
+        value = decoder.decode(body.removeprefix(codecs.BOM_UTF8))
+    except msgspec.ValidationError as error:
+        raise _invalid_field(str(error)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequestError(
+            f"The body must be JSON in UTF-8, with no NaN and no lone surrogate. {error}."
+        ) from None
+    except RecursionError:
+        raise too_deep from None
+    if _is_too_deep(body):
+        raise too_deep
+    return value
+
+
+def _invalid_field(message: str) -> InvalidRequestError:
+    if missing := _MISSING.match(message):
+        return InvalidRequestError(f"`{missing[1]}` is required.", param=missing[1])
+    if path := _PATH.search(message):
+        return InvalidRequestError(f"Invalid `{path[1]}`: {message[: path.start()]}.", path[1])
+    return InvalidRequestError(f"Invalid request: {message}.")
+
+
+def _is_too_deep(valid_json: bytes) -> bool:
+    """Works on the bytes, because the decoder skips unknown fields without building them."""
+    if valid_json.count(b"[") + valid_json.count(b"{") <= MAX_DEPTH:
+        return False
+    unescaped = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = unescaped.translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(structure.split(b'"')[::2])
+    for _ in range(MAX_DEPTH):
+        brackets = brackets.replace(b"[]", b"")
+    return bool(brackets)

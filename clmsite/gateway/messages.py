@@ -1,0 +1,91 @@
+"""The many forms in which clients send a message, and the one that chat templates read."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+import msgspec
+
+from clm_engine.errors import InvalidRequestError
+from clmsite.gateway import json_body
+
+_ARGUMENTS = msgspec.json.Decoder(dict[str, Any])
+
+
+class ContentPart(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = str | list[ContentPart] | None
+
+
+class FunctionCall(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(msgspec.Struct):
+    function: FunctionCall
+    id: str | None = None
+    type: Literal["function"] | None = "function"
+
+
+class ChatMessage(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+_PLAIN_ROLES = {"developer": "system", "function": "tool"}
+
+
+def plain_messages(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
+    return [_plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def plain_text(content: Content, param: str) -> str:
+    """Parts are joined as they are, with a line break where two would otherwise run together."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts: list[str] = []
+    for part in content:
+        if part.type not in ("text", "refusal"):
+            raise InvalidRequestError(
+                f"Only text content is supported, not `{part.type[:40]}`.",
+                param=param,
+                code="unsupported_value",
+            )
+        if text := part.text or part.refusal:
+            if texts and not texts[-1][-1].isspace() and not text[0].isspace():
+                texts.append("\n")
+            texts.append(text)
+    return "".join(texts)
+
+
+def _plain(message: ChatMessage, param: str) -> dict[str, Any]:
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": [_plain_call(call) for call in message.tool_calls or ()],
+        "tool_call_id": message.tool_call_id,
+    }
+    return {
+        "role": _PLAIN_ROLES.get(message.role, message.role),
+        "content": plain_text(message.content, f"{param}.content"),
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _plain_call(call: ToolCall) -> dict[str, Any]:
+    """Templates expect arguments as an object. Text that is not one stays as the model wrote it."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        with suppress(InvalidRequestError):
+            arguments = json_body.decode(arguments.encode(), _ARGUMENTS)
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id or "", "type": "function", "function": function}

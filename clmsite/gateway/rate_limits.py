@@ -1,0 +1,48 @@
+"""Per-tenant limits on requests and tokens. They hold per server process."""
+
+import time
+from collections.abc import Callable
+
+from clmsite.gateway.errors import ApiError
+from clmsite.tenants.access import Caller
+
+
+class RateLimiter:
+    """Leaky buckets that hold a minute's allowance and drain evenly.
+
+    A reply's length is not known in advance, so tokens may overfill their bucket. The tenant's
+    next request then waits until there is room again.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._levels: dict[tuple[int, str], tuple[float, float]] = {}
+
+    def admit(self, caller: Caller) -> None:
+        """Count a request, or raise a 429 that says when one would pass."""
+        limits = {"requests": caller.requests_per_minute, "tokens": caller.tokens_per_minute}
+        waits = [
+            ((self._fill(caller, unit, limit, 0) + 1 - limit) * 60 / limit, unit, limit)
+            for unit, limit in limits.items()
+            if limit
+        ]
+        wait, unit, limit = max(waits, default=(0, "", 0))
+        if wait > 0:
+            message = f"This tenant's limit of {limit:,} {unit} per minute is used up."
+            raise ApiError(429, message, code="rate_limit_exceeded", retry_after=wait)
+        if caller.requests_per_minute:
+            self._fill(caller, "requests", caller.requests_per_minute, 1)
+
+    def spend_tokens(self, caller: Caller, count: int) -> None:
+        if caller.tokens_per_minute:
+            self._fill(caller, "tokens", caller.tokens_per_minute, count)
+
+    def _fill(self, caller: Caller, unit: str, per_minute: int, amount: int) -> float:
+        now = self._clock()
+        level, since = self._levels.get((caller.tenant_id, unit), (0.0, now))
+        level = max(level - (now - since) * per_minute / 60, 0) + amount
+        self._levels[caller.tenant_id, unit] = (level, now)
+        return level
+
+
+limiter = RateLimiter()

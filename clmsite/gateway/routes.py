@@ -1,0 +1,113 @@
+"""The ASGI application behind /v1, /health and /metrics."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+
+from django.conf import settings
+from django.db import Error as DatabaseFailure
+from django.http import HttpResponse, HttpResponseBase
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from clmsite.gateway import catalog, chat, metrics
+from clmsite.gateway.errors import ApiError, internal_error, json_response
+from clmsite.gateway.http import Call, Receive, Scope, Send, send_response
+from clmsite.tenants.access import Caller, authenticate
+
+logger = logging.getLogger(__name__)
+
+_ONE_MODEL = "/v1/models/"
+
+
+async def chat_completions(call: Call) -> HttpResponseBase:
+    caller = await _caller(call)
+    try:
+        body = await call.read_body(settings.CLM.max_body_bytes)
+    except ApiError as error:
+        return chat.refuse(caller, error)
+    return await chat.complete(caller, body, received=call.received)
+
+
+async def list_models(call: Call) -> HttpResponseBase:
+    await _caller(call)
+    models = [catalog.describe(model) for model in catalog.available()]
+    return json_response({"object": "list", "data": models})
+
+
+async def retrieve_model(call: Call) -> HttpResponseBase:
+    await _caller(call)
+    return json_response(catalog.describe(catalog.find(call.path.removeprefix(_ONE_MODEL))))
+
+
+async def health(call: Call) -> HttpResponseBase:
+    catalog.available()
+    return json_response({"status": "ok"})
+
+
+async def scrape(call: Call) -> HttpResponseBase:
+    token = settings.CLM.metrics_token
+    sees_all = token and hmac.compare_digest(call.bearer_token.encode(), token.encode())
+    tenant = None if sees_all else (await _caller(call)).tenant_slug
+    return HttpResponse(metrics.exposition(tenant), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+_READ = ("GET", "HEAD")
+_ROUTES: dict[str, tuple[tuple[str, ...], Callable[[Call], Awaitable[HttpResponseBase]]]] = {
+    "/v1/chat/completions": (("POST",), chat_completions),
+    "/v1/models": (_READ, list_models),
+    _ONE_MODEL: (_READ, retrieve_model),
+    "/health": (_READ, health),
+    "/metrics": (_READ, scrape),
+}
+
+
+def serves(path: str) -> bool:
+    return path in _ROUTES or path == "/v1" or path.startswith("/v1/")
+
+
+async def application(scope: Scope, receive: Receive, send: Send) -> None:
+    call = Call(scope, receive)
+    try:
+        await send_response(await _respond(call), send)
+    except asyncio.CancelledError:
+        if not call.hung_up:
+            raise
+    finally:
+        call.close()
+
+
+async def _respond(call: Call) -> HttpResponseBase:
+    names_model = call.path.startswith(_ONE_MODEL)
+    route = _ROUTES.get(_ONE_MODEL if names_model else call.path)
+    if route is None or call.path == _ONE_MODEL:
+        message = f"There is no {call.path[:200]}. Chat is at /v1/chat/completions."
+        return ApiError(404, message, code="unknown_url").response()
+    methods, view = route
+    if call.method not in methods:
+        refusal = ApiError(405, f"Use {methods[0]}.", code="method_not_allowed").response()
+        refusal["Allow"] = ", ".join(methods)
+        return refusal
+    try:
+        return await view(call)
+    except ApiError as error:
+        return error.response()
+    except Exception:
+        logger.exception("%s failed.", view.__name__)
+        return internal_error().response()
+
+
+async def _caller(call: Call) -> Caller:
+    token = call.bearer_token
+    if not token:
+        message = "Send an API key in the header `Authorization: Bearer KEY`."
+        raise ApiError(401, message, code="invalid_api_key")
+    try:
+        caller = await authenticate(token)
+    except DatabaseFailure as error:
+        logger.warning("Cannot check a key against the database: %s", error)
+        message = "The key cannot be checked, because the database is away."
+        raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+    if caller is None:
+        raise ApiError(401, "This API key is unknown or revoked.", code="invalid_api_key")
+    return caller

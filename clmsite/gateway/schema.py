@@ -1,0 +1,150 @@
+"""The body of a chat request. As at OpenAI, null means the default; unknown fields are ignored."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from clm_engine.errors import InvalidRequestError
+from clm_engine.protocol import SamplingParams, SuffixMode
+from clmsite.gateway import json_body
+from clmsite.gateway.messages import ChatMessage, Content
+
+_NO_LIMIT = 2**31
+
+
+class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
+    """A misspelt option is refused, since ignoring it would silently change what is reused."""
+
+    prefix_cache: bool | None = None
+    suffix: SuffixMode | None = None
+    # Reserved: accepted only when empty.
+    history: Any = None
+    similar_replies: Any = None
+    context: Any = None
+    session: Any = None
+    template: Any = None
+    variables: Any = None
+    priority: Any = None
+
+    def overrides(self) -> dict[str, Any]:
+        """The fields of the policy that this request sets."""
+        given = {"prefix_cache": self.prefix_cache, "suffix": self.suffix}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: str | None = None
+
+
+class Prediction(msgspec.Struct):
+    type: Literal["content"] | None = None
+    content: Content = None
+
+
+class ChatRequest(msgspec.Struct):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    model: Annotated[str, Meta(max_length=4096)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    n: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    ignore_eos: bool | None = None
+
+    prediction: Prediction | None = None
+    cache_salt: Annotated[str, Meta(max_length=256)] | None = None
+    user: str | None = None
+    clm: ClmOptions | None = None
+
+    tools: list[msgspec.Raw] | None = None
+    tool_choice: str | dict[str, msgspec.Raw] | None = None
+    functions: list[msgspec.Raw] | None = None
+    function_call: str | dict[str, msgspec.Raw] | None = None
+    response_format: ResponseFormat | None = None
+    modalities: list[str] | None = None
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def sampling(self) -> SamplingParams:
+        """The engine checks the ranges."""
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs `logprobs: true`.", "top_logprobs")
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        given: dict[str, Any] = {
+            # JSON's integers have no bound, but those sent to a worker do.
+            "max_tokens": max_tokens and min(max_tokens, _NO_LIMIT),
+            "seed": self.seed and self.seed % 2**64,
+            # Other servers use -1 for "all tokens".
+            "top_k": 0 if self.top_k == -1 else min(self.top_k or 0, _NO_LIMIT),
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty,
+            "logit_bias": self.logit_bias,
+            "stop": tuple(stop for stop in stops if stop),
+            "n": self.n,
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "ignore_eos": self.ignore_eos,
+        }
+        return SamplingParams(**{name: value for name, value in given.items() if value is not None})
+
+
+_DECODER = msgspec.json.Decoder(ChatRequest)
+
+
+def parse(body: bytes, max_messages: int) -> ChatRequest:
+    chat = json_body.decode(body, _DECODER)
+    if len(chat.messages) > max_messages:
+        raise InvalidRequestError(
+            f"A request may have {max_messages:,} messages, and this has {len(chat.messages):,}.",
+            "messages",
+            "array_above_max_length",
+        )
+    for param, asked in _unsupported(chat).items():
+        if asked:
+            raise InvalidRequestError(
+                f"This server does not support `{param}` with this value. Leave it out.",
+                param,
+                "unsupported_parameter",
+            )
+    return chat
+
+
+def _unsupported(chat: ChatRequest) -> dict[str, object]:
+    """Fields that a plain reply would not honour, each with whether the request uses it."""
+    options = chat.clm or ClmOptions()
+    supported = options.overrides()
+    return {
+        "tools": chat.tools and chat.tool_choice != "none",
+        "functions": chat.functions and chat.function_call != "none",
+        "tool_choice": chat.tool_choice and chat.tool_choice not in ("auto", "none"),
+        "function_call": chat.function_call and chat.function_call not in ("auto", "none"),
+        "response_format": chat.response_format and chat.response_format.type not in (None, "text"),
+        "modalities": set(chat.modalities or ()) - {"text"},
+        **{
+            f"clm.{name}": getattr(options, name)
+            for name in options.__struct_fields__
+            if name not in supported
+        },
+    }

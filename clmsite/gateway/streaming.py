@@ -1,0 +1,99 @@
+"""A chat completion as server-sent events."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+
+import msgspec
+from django.http import StreamingHttpResponse
+
+from clm_engine.protocol import Output
+from clmsite.gateway import bodies
+from clmsite.gateway.bodies import Json
+from clmsite.gateway.exchange import Exchange
+
+KEEP_ALIVE_SECONDS = 1.0
+KEEP_ALIVE = b": keep-alive\n\n"
+DONE = b"data: [DONE]\n\n"
+
+
+class EventStream(StreamingHttpResponse):
+    def __init__(self, exchange: Exchange, include_usage: bool) -> None:
+        super().__init__(
+            _events(exchange, _Chunks(exchange, include_usage)),
+            content_type="text/event-stream; charset=utf-8",
+            headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
+        )
+        self._loop = asyncio.get_running_loop()
+        self.exchange = exchange
+
+    def close(self) -> None:
+        """Django calls this from a thread, also when the events were never read."""
+        self._loop.call_soon_threadsafe(self.exchange.cancel)
+        super().close()
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+async def _events(exchange: Exchange, chunks: "_Chunks") -> AsyncIterator[bytes]:
+    try:
+        done = False
+        while not done:
+            if not await wait_for(exchange.changed, KEEP_ALIVE_SECONDS):
+                yield KEEP_ALIVE
+                continue
+            exchange.changed.clear()
+            outputs, exchange.unsent = exchange.unsent, []
+            done = exchange.done.is_set()
+            events = [chunk for output in outputs for chunk in chunks.of(output)]
+            if done:
+                chunks.conclude(events)
+            # All that has arrived goes out in one write.
+            data = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events)
+            if data:
+                yield data + DONE if done else data
+    finally:
+        exchange.cancel()
+
+
+class _Chunks:
+    def __init__(self, exchange: Exchange, include_usage: bool) -> None:
+        self._exchange = exchange
+        self._include_usage = include_usage
+        self._envelope = bodies.envelope(exchange.record, "chat.completion.chunk")
+        if include_usage:
+            self._envelope["usage"] = None
+        self._opened: set[int] = set()
+
+    def of(self, output: Output) -> Iterator[Json]:
+        reason = output.finish and output.finish.reason
+        ended = reason in ("stop", "length")
+        # The role waits for the first token: clients time the first chunk.
+        if (output.token_ids or ended) and output.index not in self._opened:
+            self._opened.add(output.index)
+            yield self._chunk(output, {"role": "assistant", "content": ""})
+        if output.text or output.logprobs:
+            logprobs = bodies.logprobs(output.logprobs) if output.logprobs else None
+            yield self._chunk(output, {"content": output.text}, logprobs=logprobs)
+        if ended:
+            yield self._chunk(output, {}, finish_reason=reason)
+
+    def conclude(self, events: list[Json]) -> None:
+        """Add what only the end of the exchange can tell to its last events."""
+        record = self._exchange.record
+        if error := self._exchange.error:
+            events.append(error.body())
+            return
+        if self._include_usage:
+            events.append({**self._envelope, "choices": [], "usage": bodies.usage(record)})
+        if events:
+            events[-1]["clm"] = bodies.report(record)
+
+    def _chunk(self, output: Output, delta: Json, **fields: object) -> Json:
+        choice = {"index": output.index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return {**self._envelope, "choices": [choice | fields]}

@@ -1,0 +1,102 @@
+import errno
+import json
+import os
+import shlex
+import socket
+from argparse import ArgumentParser
+from typing import Any
+
+from django.conf import settings
+from django.core.management.base import BaseCommand, CommandError
+
+from clm_engine.errors import ModelError
+from clm_engine.model.files import resolve_model
+from clm_engine.protocol import EngineInfo
+from clmsite.tenants.bootstrap import FirstStart, first_start
+from clmsite.workers import options as flags
+
+
+class Command(BaseCommand):
+    help = "Serve the chat API and the console."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        flags.add_model_flags(parser)
+        parser.add_argument("--host", default=settings.CLM.host, help="default: %(default)s")
+        parser.add_argument(
+            "--port",
+            default=settings.CLM.port,
+            type=int,
+            help="0 picks a free one (default: %(default)s)",
+        )
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        from clmsite.workers import server  # Not for `clm --help`: it loads the whole site.
+
+        # The tokenizer's own threads would compete with the engine's.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        engine = flags.engine_config(options)
+        try:
+            with _listen(options["host"], options["port"]) as listener:
+                url = settings.CLM.public_origin or _url(listener)
+                resolve_model(engine.model)
+                # Secrets are shown once, so they are printed before anything else can fail.
+                made = first_start()
+                self._say(*_credentials(made), f"Loading {engine.model} ...")
+                server.run(listener, engine, lambda info: self._say(*_ready(info, url, made)))
+        except ModelError as error:
+            raise CommandError(f"The model cannot be loaded. {error}") from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+
+    def _say(self, *lines: str) -> None:
+        self.stdout.write("\n".join(lines))
+        self.stdout.flush()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if not 0 <= port <= 65535:
+        raise CommandError(f"--port must be between 0 and 65535, not {port}.")
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise CommandError(
+                f"Port {port} is already in use. Stop what uses it, or choose another with "
+                "--port or CLM_PORT."
+            ) from None
+        raise CommandError(f"Cannot listen on {host}, port {port}: {error.strerror}") from None
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _credentials(made: FirstStart) -> list[str]:
+    lines = []
+    if made.admin_username:
+        password = made.admin_password or "(as in CLM_ADMIN_PASSWORD)"
+        lines += [f"  Login:     {made.admin_username}", f"  Password:  {password}"]
+    if made.api_key:
+        lines.append(f"  API key:   {made.api_key}")
+    return ["First start. Keep these: they are not shown again.", *lines, ""] if lines else []
+
+
+def _ready(info: EngineInfo, url: str, made: FirstStart) -> list[str]:
+    fallback = f" ({info.fallback_reason})" if info.fallback_reason else ""
+    body = json.dumps({"model": info.model, "messages": [{"role": "user", "content": "Hello!"}]})
+    return [
+        f"  Kernels:   {info.kernel_path}{fallback}",
+        f"  Engine:    {info.dtype} on {info.device}, {info.threads} threads, "
+        f"window of {info.window:,} tokens, pool of {info.pool_tokens:,}",
+        f"  Console:   {url}/",
+        f"  API:       {url}/v1",
+        "",
+        f'curl {url}/v1/chat/completions -H "Authorization: Bearer '
+        f'{made.api_key or "$CLM_API_KEY"}" -H "Content-Type: application/json" '
+        f"-d {shlex.quote(body)}",
+        "",
+        "Ready. Ctrl-C stops the server.",
+    ]

@@ -1,0 +1,47 @@
+"""Jobs that a single machine's server runs at start and then again and again."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from django.db import connection
+
+from clmsite.monitoring.retention import purge_expired_text
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PeriodicJob:
+    run: Callable[[], object]
+    pause_seconds: float
+    """From the end of one run to the start of the next, so a job never overlaps itself."""
+
+
+JOBS = [
+    PeriodicJob(purge_expired_text, pause_seconds=600),
+]
+
+
+@contextmanager
+def running(jobs: Sequence[PeriodicJob]) -> Iterator[None]:
+    """Each job has a thread, so a slow one delays no other. Leaving does not wait for a run."""
+    stop = threading.Event()
+    for job in jobs:
+        threading.Thread(target=_repeat, args=(job, stop), name="periodic", daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
+
+
+def _repeat(job: PeriodicJob, stop: threading.Event) -> None:
+    while not stop.is_set():
+        try:
+            job.run()
+        except Exception:
+            logger.exception("The job %s failed. It will run again.", job.run.__name__)
+            connection.close()  # The next run reconnects.
+        stop.wait(job.pause_seconds)

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.serving import Server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One real `clm serve` with the 135M model in float32, shared by all tests."""
+    with Server(
+        tmp_path_factory.mktemp("server"),
+        api_key="clm-key-for-tests",
+        admin_password="password-for-tests",
+        metrics_token="metrics-token-for-tests",
+    ) as started:
+        yield started.wait_until_ready()

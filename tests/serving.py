@@ -1,0 +1,116 @@
+"""Runs a real `clm serve` for tests."""
+
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLM = [sys.executable, "-c", "from clmsite.cli import main; main()"]
+
+
+def eventually(probe, seconds=60):
+    """The first true value that `probe` returns."""
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"Still false after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+class Server:
+    """Starts at once, on a free loopback port. Keywords are settings: `max_queue=4`."""
+
+    def __init__(self, folder, *flags, **settings):
+        self.data_dir = folder / "data"
+        self.api_key = settings.get("api_key")
+        self.admin_password = settings.get("admin_password")
+        self.metrics_token = settings.get("metrics_token")
+        self.url = None
+        self._log = folder / "serve.log"
+        settings = {
+            "data_dir": self.data_dir,
+            "model": MODEL,
+            "dtype": "float32",
+            "pool_tokens": 8192,
+            "port": 0,
+            **settings,
+        }
+        self._environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("CLM_")},
+            **{f"CLM_{name.upper()}": str(value) for name, value in settings.items()},
+        }
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*CLM, "serve", *flags], env=self._environment, stdout=log, stderr=log
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_until_ready(self):
+        # The first run downloads the model and compiles the kernels.
+        eventually(lambda: "Ready." in self.output or self.process.poll() is not None, 600)
+        assert self.process.poll() is None, self.output
+        self.url = re.search(r"API: +(\S+)/v1", self.output)[1]
+        return self
+
+    def client(self, api_key=None):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=api_key or self.api_key,
+            max_retries=0,
+            timeout=120,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def http(self, token=None):
+        headers = {"Authorization": f"Bearer {token or self.api_key}"}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+
+    def worker_process(self):
+        [worker] = psutil.Process(self.process.pid).children()
+        return worker
+
+    def python(self, code):
+        """Run code in Django's shell on this server's data, and return what it prints."""
+        command = [*CLM, "shell", "--verbosity", "0", "--command", code]
+        return subprocess.check_output(command, env=self._environment, text=True)
+
+    def records(self, condition="1", *values):
+        """Rows of the request log that have been written so far, oldest first."""
+        with closing(sqlite3.connect(self.data_dir / "clm.sqlite3")) as database:
+            database.row_factory = sqlite3.Row
+            query = f"SELECT * FROM monitoring_requestrecord WHERE {condition} ORDER BY created"
+            return [dict(row) for row in database.execute(query, values)]
+
+    def record(self, request_id):
+        [record] = eventually(lambda: self.records("request_id = ?", request_id))
+        return record
+
+
+def metric(http, name):
+    """The sum of a metric's series, as this client may see them."""
+    families = text_string_to_metric_families(http.get("/metrics").raise_for_status().text)
+    values = [s.value for family in families for s in family.samples if s.name == name]
+    assert values, f"No series {name}"
+    return sum(values)
