@@ -36,9 +36,13 @@ INLINE int panel_index(int input, int column) {
 INLINE void multiply_pair(int rows, int vectors, vec sums[TILE_ROWS][4], const activation *left,
                           const stored *right) {
 #if DOT_BF16
-    UNROLLED for (int row = 0; row < rows; row++)
+    vec columns[4];
+    UNROLLED for (int v = 0; v < vectors; v++) columns[v] = *(const vec *)(right + v * LANES * PAIR);
+    UNROLLED for (int row = 0; row < rows; row++) {
+        vec factors = splat_pair(left + row * WIDTH);
         UNROLLED for (int v = 0; v < vectors; v++)
-            sums[row][v] = dot_pairs(sums[row][v], left + row * WIDTH, right + v * LANES * PAIR);
+            ACCUMULATE(vdpbf16ps, sums[row][v], factors, columns[v]);
+    }
 #else
     UNROLLED for (int member = 0; member < PAIR; member++) {
         vec columns[4];
@@ -47,10 +51,10 @@ INLINE void multiply_pair(int rows, int vectors, vec sums[TILE_ROWS][4], const a
         UNROLLED for (int row = 0; row < rows; row++) {
             vec factor = splat(left[row * WIDTH + member]);
             UNROLLED for (int v = 0; v < vectors; v++)
-                sums[row][v] = fused(factor, columns[v], sums[row][v]);
+                ACCUMULATE(vfmadd231ps, sums[row][v], factor, columns[v]);
         }
         // Loading the pair again is cheaper than the registers that would hold it.
-        __asm__("" : "+r"(right));
+        __asm__ volatile("" : "+r"(right));
     }
 #endif
 }

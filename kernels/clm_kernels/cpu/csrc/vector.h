@@ -33,6 +33,12 @@ INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec widen_halves(const void *at) { return _mm256_cvtph_ps(*(const __m128i_u *)at); }
 #endif
 
+// In place and in order. Given intrinsics, compilers reorder the matrix kernel and spill its sums.
+#ifndef ACCUMULATE
+#define ACCUMULATE(instruction, sum, a, b) \
+    __asm__ volatile(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#endif
+
 INLINE vec load(const float *at) { return *(const vec *)at; }
 INLINE void store(float *at, vec value) { *(vec *)at = value; }
 
@@ -107,10 +113,10 @@ typedef uint16_t activation;
 INLINE void store_activations(activation *at, vec value) {
     *(__m256i_u *)at = (__m256i)_mm512_cvtneps_pbh(value);
 }
-INLINE vec dot_pairs(vec sum, const activation *pair, const stored *columns) {
+INLINE vec splat_pair(const activation *pair) {
     int32_t both;
     memcpy(&both, pair, 4);
-    return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(both), (__m512bh)*(const uvec *)columns);
+    return (vec)((ivec){0} + both);
 }
 #else
 typedef float activation;
