@@ -1,6 +1,12 @@
+import os
+import shutil
+
 import pytest
 
 from tests.serving import Server
+
+# Triton reads this when it is first imported, which Transformers may do in any test.
+os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 
 
 @pytest.fixture(scope="session")
