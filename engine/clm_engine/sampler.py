@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from clm_engine.device_sampler import BLOCK, sample_on_device
 from clm_engine.protocol import SamplingParams
 
-_BLOCK = 128
 _COLDEST = 1e-5
 _LIKELY_NUCLEUS = 256
 
@@ -51,6 +51,20 @@ class Row:
     state: SamplingState
     assumed: Sequence[int] = ()
 
+    def seen(self) -> set[int]:
+        """The tokens that the repetition penalty applies to."""
+        return self.state.seen.union(self.assumed)
+
+    def changes(self) -> dict[int, float]:
+        """What the bias and the other penalties add to each token's score."""
+        params = self.state.params
+        changes = dict(params.logit_bias)
+        if params.presence_penalty or params.frequency_penalty:
+            for token, count in (self.state.counts + Counter(self.assumed)).items():
+                penalty = params.presence_penalty + params.frequency_penalty * count
+                changes[token] = changes.get(token, 0.0) - penalty
+        return changes
+
 
 @dataclass(slots=True)
 class Sample:
@@ -64,6 +78,8 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sample]:
     """One sample for each row. Overwrites `logits`; log-probabilities are of the raw ones."""
     if not rows:
         return []
+    if logits.is_cuda:
+        return [Sample(*drawn) for drawn in sample_on_device(logits, rows)]
     reported = [at for at, row in enumerate(rows) if row.state.params.logprobs is not None]
     logprobs = logits[reported].log_softmax(-1) if reported else None
     for at, row in enumerate(rows):
@@ -85,15 +101,10 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sample]:
 def _penalise(logits: Tensor, at: int, row: Row) -> None:
     params = row.state.params
     if params.repetition_penalty != 1:
-        seen = torch.tensor(list(row.state.seen.union(row.assumed)), device=logits.device)
+        seen = torch.tensor(list(row.seen()), device=logits.device)
         scores, penalty = logits[at, seen], params.repetition_penalty
         logits[at, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    changes = dict(params.logit_bias)
-    if params.presence_penalty or params.frequency_penalty:
-        for token, count in (row.state.counts + Counter(row.assumed)).items():
-            penalty = params.presence_penalty + params.frequency_penalty * count
-            changes[token] = changes.get(token, 0.0) - penalty
-    if changes:
+    if changes := row.changes():
         tokens = torch.tensor(list(changes), device=logits.device)
         logits[at].index_add_(0, tokens, logits.new_tensor(list(changes.values())))
 
@@ -118,22 +129,22 @@ def _nucleus_floor(scores: Tensor, top_p: float) -> Tensor:
 
 
 def _choose(scores: Tensor, rows: Sequence[Row]) -> Tensor:
-    if padding := -scores.shape[1] % _BLOCK:
+    if padding := -scores.shape[1] % BLOCK:
         scores = functional.pad(scores, (0, padding), value=-math.inf)
-    blocks = scores.unflatten(1, (-1, _BLOCK))
+    blocks = scores.unflatten(1, (-1, BLOCK))
     block_scores = blocks.amax(-1)
     finite = block_scores.amax(-1).isfinite()
     count = blocks.shape[1]
     token_noise: Tensor | float = 0.0
     if random := [at for at, row in enumerate(rows) if not row.state.greedy]:
-        noise = np.zeros((len(rows), count + _BLOCK), np.float32)
+        noise = np.zeros((len(rows), count + BLOCK), np.float32)
         for at in random:
-            noise[at] = rows[at].state.noise(len(rows[at].assumed), count + _BLOCK)
+            noise[at] = rows[at].state.noise(len(rows[at].assumed), count + BLOCK)
             block_scores[at] = blocks[at].logsumexp(-1)
         block_noise, token_noise = (
             torch.from_numpy(noise).to(scores.device).tensor_split([count], 1)
         )
         block_scores += block_noise
     block = block_scores.argmax(-1)
-    within = blocks.gather(1, block[:, None, None].expand(-1, 1, _BLOCK))[:, 0] + token_noise
-    return torch.where(finite, block * _BLOCK + within.argmax(-1), -1)
+    within = blocks.gather(1, block[:, None, None].expand(-1, 1, BLOCK))[:, 0] + token_noise
+    return torch.where(finite, block * BLOCK + within.argmax(-1), -1)

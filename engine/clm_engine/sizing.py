@@ -4,15 +4,15 @@ from pathlib import Path
 
 import torch
 
+from clm_engine.device_memory import free_for_pool
 from clm_engine.errors import ModelError
 from clm_engine.protocol import EngineConfig
 from clm_engine.scheduler import StepLimits
 from clm_kernels.backend import Backend
 from clm_kernels.batch import PAGE_TOKENS, pages_for
 
-# The host is shared with the web server and the page cache; a GPU is the engine's own.
+# The host is shared with the web server and the page cache.
 _SHARE_OF_FREE_HOST_MEMORY = 0.25
-_SHARE_OF_FREE_DEVICE_MEMORY = 0.9
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -27,7 +27,8 @@ def thread_count(config: EngineConfig) -> int:
 
 
 def step_limits(backend: Backend, config: EngineConfig) -> StepLimits:
-    if backend.device.type == "cuda":
+    # The reference holds every attention score of a step at once, so its steps stay short.
+    if backend.device.type == "cuda" and backend.name != "reference":
         return StepLimits(config.max_running, prefill_alone=8192, prefill_beside_streams=2048)
     return StepLimits(config.max_running, prefill_alone=288, prefill_beside_streams=144)
 
@@ -38,7 +39,7 @@ def pool_pages(backend: Backend, config: EngineConfig) -> int:
     else:
         page_bytes = backend.spec.kv_bytes_per_token(backend.dtype) * PAGE_TOKENS
         most_in_use = config.max_running * pages_for(backend.spec.max_positions)
-        pages = min(_pool_bytes(backend) // page_bytes, most_in_use)
+        pages = min(_pool_bytes(backend, config) // page_bytes, most_in_use)
     if pages * PAGE_TOKENS < (config.window or 1):
         raise ModelError(
             f"The KV pool holds {pages * PAGE_TOKENS:,} tokens, fewer than the window. "
@@ -47,9 +48,9 @@ def pool_pages(backend: Backend, config: EngineConfig) -> int:
     return pages
 
 
-def _pool_bytes(backend: Backend) -> int:
+def _pool_bytes(backend: Backend, config: EngineConfig) -> int:
     if backend.device.type == "cuda":
-        return int(torch.cuda.mem_get_info(backend.device)[0] * _SHARE_OF_FREE_DEVICE_MEMORY)
+        return free_for_pool(backend, step_limits(backend, config))
     import psutil  # GPU hosts need not have it.
 
     free = psutil.virtual_memory().available

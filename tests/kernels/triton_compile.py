@@ -24,7 +24,8 @@ from clm_kernels.gpu.cases import AttentionCase, Noise
 from clm_kernels.gpu.tiling import Card, choose_tiling
 from clm_kernels.synthetic import tiny_spec
 
-CARDS = {80: Card(108, 163 * 1024), 89: Card(128, 99 * 1024), 90: Card(132, 227 * 1024)}
+CARDS = {80: Card(108, hopper=False), 89: Card(128, hopper=False), 90: Card(132, hopper=True)}
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 LLAMA = tiny_spec(128, heads=32, kv_heads=8, hidden_size=4096, intermediate_size=14336)
 SMOL = tiny_spec(64, heads=15, kv_heads=5, hidden_size=960, intermediate_size=2560)
 CPU = torch.device("cpu")
@@ -80,7 +81,7 @@ def registers_and_spills(kernel):
 
 
 def report(capability):
-    card = CARDS[capability]
+    card, limit = CARDS[capability], SHARED_MEMORY[capability]
     jobs = [
         (launch_attention, LLAMA, torch.bfloat16, card),
         (launch_attention, SMOL, torch.float16, card),
@@ -91,7 +92,7 @@ def report(capability):
     for launch, spec, dtype, *rest in jobs:
         for kernel in compiled_for(capability, launch, spec, dtype, *rest):
             used = kernel.metadata
-            needs = used.num_warps, *registers_and_spills(kernel), used.shared, card.shared_memory
+            needs = used.num_warps, *registers_and_spills(kernel), used.shared, limit
             show(f"sm_{capability}", kernel.name, str(dtype)[6:], spec.head_dim, *needs)
 
 

@@ -1,4 +1,4 @@
-"""Each kernel against the reference, in the model's own shapes and on the device that will serve."""
+"""Each kernel against the reference, in the model's own shapes and on the serving device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -93,7 +93,7 @@ class Checks:
         expected = _by_slot(layer_pool).float()
 
         result = rope_and_store(spec, qkv.flatten(1), layer_pool, positions, slots, table, *norms)
-        queries, keys, values = qkv.float().split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        queries, keys, values = qkv.float().tensor_split([spec.heads, -spec.kv_heads], 1)
         if norms:
             queries = reference.rms_norm(queries, norms[0].float(), spec.norm_eps)
             keys = reference.rms_norm(keys, norms[1].float(), spec.norm_eps)

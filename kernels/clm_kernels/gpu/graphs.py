@@ -67,10 +67,13 @@ class StepGraphs:
 
 
 class _Capturer:
-    """Captures graphs that share their memory, which is safe as only one is in use at a time."""
+    """Captures graphs that share their memory, which is safe as only one is in use at a time.
+
+    They must also be dropped together: torch frees the stream's cuBLAS workspace with any of them.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._memory = torch.cuda.graph_pool_handle()
 
     def __call__(self, run: Replay) -> Replay:

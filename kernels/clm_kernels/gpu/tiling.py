@@ -10,16 +10,15 @@ from clm_kernels.decoder import DecoderSpec
 @dataclass(frozen=True)
 class Card:
     multiprocessors: int
-    shared_memory: int
-    """The most bytes that one thread block may use."""
+    hopper: bool
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             # The interpreter runs an H100's tiles, but few of them, as it takes one at a time.
-            return cls(multiprocessors=4, shared_memory=227 * 1024)
+            return cls(multiprocessors=4, hopper=True)
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        return cls(properties.multi_processor_count, hopper=properties.major == 9)
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,9 @@ def choose_tiling(spec: DecoderSpec, dtype: torch.dtype, card: Card) -> Tiling:
         narrow = Tile(rows, 32, warps=4, stages=1, shortest_split=128, tasks=4 * wave)
         wide = Tile(2 * rows, 32, warps=8, stages=1, shortest_split=256, tasks=2 * wave)
     else:
-        # Hopper multiplies straight from its larger shared memory. Older cards load the keys into
+        # Hopper multiplies straight from its larger shared memory. Other cards load the keys into
         # registers first, and 64 of them would spill.
-        keys = 64 if card.shared_memory > 200 * 1024 else 32
+        keys = 64 if card.hopper else 32
         narrow = Tile(rows, 64, warps=4, stages=5, shortest_split=128, tasks=4 * wave)
         wide = Tile(128, keys, warps=8, stages=5, shortest_split=256, tasks=2 * wave)
     return Tiling(group, narrow, wide)

@@ -1,0 +1,166 @@
+"""Checks the GPU path on this card, then measures it, with random weights in Llama-3-8B's shape.
+
+    python benchmarks/gpu.py [--only JOB ...] [--smoke]
+
+Runs from a bare checkout. Each job has a process and a time limit of its own, so one that crashes
+the card or hangs is reported and the others still run. The exit status is 1 if anything failed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+sys.path[1:1] = [str(Path(__file__).resolve().parents[1] / part) for part in ("kernels", "engine")]
+
+Figures = dict[str, float]
+
+TOTAL_SECONDS = 460
+# Each job's time limit, in running order. The first two pay for compiling the kernels.
+JOBS = {
+    "kernels": 150,
+    "engine": 120,
+    "decode_attention": 60,
+    "shared_attention": 60,
+    "prefill_attention": 60,
+    "decode_step": 90,
+    "follow_up": 90,
+    "transformers_step": 120,
+}
+ON_REQUEST = {"tiles": 400}
+
+# The work, its target, whether a ratio meets that, and the ratio with what it came from.
+ROWS: list[tuple[str, str, Callable[[float], bool], Callable[[Figures], tuple[float, str]]]] = [
+    (
+        "Decode attention",
+        "0.8x copy bandwidth or more",
+        lambda ratio: ratio >= 0.8,
+        lambda f: (
+            f["decode_gb_s"] / f["copy_gb_s"],
+            f"{f['decode_gb_s']:.4g} GB/s, copy {f['copy_gb_s']:.4g} GB/s",
+        ),
+    ),
+    (
+        "Shared prefix",
+        "5x faster than unshared",
+        lambda ratio: ratio >= 5,
+        lambda f: versus(f, "unshared_ms", "shared_ms"),
+    ),
+    (
+        "Prefill attention",
+        "0.8x SDPA flash's speed",
+        lambda ratio: ratio >= 0.8,
+        lambda f: versus(f, "sdpa_ms", "prefill_ms"),
+    ),
+    (
+        "Decode step",
+        "within 1.4x reading the weights",
+        lambda ratio: ratio <= 1.4,
+        lambda f: versus(f, "step_ms", "read_weights_ms"),
+    ),
+    (
+        "Decode step",
+        "2x faster than generate",
+        lambda ratio: ratio >= 2,
+        lambda f: versus(f, "generate_ms", "step_ms"),
+    ),
+    (
+        "Follow-up",
+        "first token 40x sooner than cold",
+        lambda ratio: ratio >= 40,
+        lambda f: versus(f, "cold_ms", "follow_up_ms"),
+    ),
+]
+
+
+def versus(figures: Figures, above: str, below: str) -> tuple[float, str]:
+    parts = [f"{name.removesuffix('_ms')} {figures[name]:.4g} ms" for name in (above, below)]
+    return figures[above] / figures[below], ", ".join(parts)
+
+
+def work(job: str, smoke: bool, results: Connection) -> None:
+    """In the job's own process. Sends its figures, or what went wrong."""
+    try:
+        from gpu_jobs import checks, setting, timings
+
+        function = getattr(checks, job, None) or getattr(timings, job)
+        results.send(function(setting.smoke() if smoke else setting.full()))
+    except Exception as error:
+        traceback.print_exc()
+        results.send(f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def run_job(job: str, smoke: bool, seconds: float) -> Figures | str:
+    if seconds <= 0:
+        return "no time was left"
+    # The server only imports torch. CUDA starts afresh in each process that it forks.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=work, args=(job, smoke, sender))
+    process.start()
+    sender.close()
+    try:
+        if not receiver.poll(seconds):
+            return f"no result in {seconds:.0f} s"
+        result: Figures | str = receiver.recv()
+        return result
+    except EOFError:
+        process.join()
+        return f"the process ended with status {process.exitcode}"
+    finally:
+        process.kill()
+        process.join()
+
+
+def print_table(figures: Figures, judge: bool) -> None:
+    print("\n| work | target | ratio | measured | result |\n| --- | --- | ---: | --- | --- |")
+    for name, target, meets, measure in ROWS:
+        try:
+            ratio, details = measure(figures)
+        except KeyError:
+            print(f"| {name} | {target} | | | not measured |")
+            continue
+        verdict = ("met" if meets(ratio) else "MISSED") if judge else "not judged"
+        print(f"| {name} | {target} | {ratio:.2f} | {details} | {verdict} |")
+
+
+def main() -> int:
+    limits = JOBS | ON_REQUEST
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--only", nargs="+", choices=limits, default=list(JOBS))
+    parser.add_argument("--smoke", action="store_true", help="toy sizes in Triton's interpreter")
+    arguments = parser.parse_args()
+    os.environ["TRITON_INTERPRET"] = str(int(arguments.smoke))
+    os.environ["PYTHONUNBUFFERED"] = "1"
+
+    # The interpreter on a busy CPU is slow, and no figure depends on it.
+    patience = 10 if arguments.smoke else 1
+    deadline = time.monotonic() + TOTAL_SECONDS * patience
+    figures: Figures = {}
+    failures: dict[str, str] = {}
+    for job in arguments.only:
+        started = time.monotonic()
+        print(f"{job}:", flush=True)
+        result = run_job(job, arguments.smoke, min(limits[job] * patience, deadline - started))
+        if isinstance(result, str):
+            failures[job] = result
+        else:
+            figures |= result
+        print(f"  {'FAILED' if job in failures else 'done'} in {time.monotonic() - started:.0f} s")
+
+    print_table(figures, judge=not arguments.smoke and not failures.keys() & {"kernels", "engine"})
+    if arguments.smoke:
+        print("\nToy sizes in Triton's interpreter: these figures say nothing about a GPU.")
+    for job, reason in failures.items():
+        print(f"FAILED {job}: {reason}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

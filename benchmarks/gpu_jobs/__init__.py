@@ -1,0 +1,1 @@
+"""The jobs that `benchmarks/gpu.py` runs."""

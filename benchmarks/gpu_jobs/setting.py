@@ -1,0 +1,109 @@
+"""What the jobs run on: the device, the model's shape and the sizes of the work."""
+
+import random
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from clm_engine.protocol import Request, SamplingParams
+from clm_kernels.decoder import DecoderSpec
+from clm_kernels.gpu.checks import Checks
+from clm_kernels.synthetic import RandomWeights, tiny_spec
+
+
+@dataclass(frozen=True)
+class Setting:
+    spec: DecoderSpec
+    dtype: torch.dtype
+    device: torch.device
+    decoding: tuple[int, int]
+    """Requests, and the tokens of each."""
+    sharing: tuple[int, int, int]
+    """Requests, their shared tokens, and each one's own."""
+    prefill: int
+    prompt: int
+    reply: int
+    document: int
+    question: int
+    copy_bytes: int
+    repeats: int
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def checks(self, head_norms: bool = False) -> Checks:
+        return Checks(self.spec, self.dtype, self.device, head_norms)
+
+    def weights(self, spec: DecoderSpec | None = None) -> "DeviceWeights":
+        return DeviceWeights(spec or self.spec, self.dtype, device=self.device)
+
+    def tokens(self, count: int, seed: int) -> list[int]:
+        return random.Random(seed).choices(range(self.spec.vocab_size), k=count)
+
+
+def full() -> Setting:
+    if not torch.cuda.is_available():
+        raise RuntimeError("torch sees no CUDA device; without one, use --smoke")
+    spec = DecoderSpec(
+        layers=32,
+        hidden_size=4096,
+        intermediate_size=14336,
+        heads=32,
+        kv_heads=8,
+        head_dim=128,
+        vocab_size=128256,
+        norm_eps=1e-5,
+        max_positions=131072,
+        rope_frequencies=tuple(500_000 ** (-i / 128) for i in range(0, 128, 2)),
+    )
+    return Setting(
+        spec,
+        torch.bfloat16,
+        torch.device("cuda"),
+        decoding=(32, 4000),
+        sharing=(64, 16000, 64),
+        prefill=4096,
+        prompt=512,
+        reply=128,
+        document=32000,
+        question=32,
+        copy_bytes=2 << 30,
+        repeats=5,
+    )
+
+
+def smoke() -> Setting:
+    return Setting(
+        replace(tiny_spec(), layers=1, heads=4, kv_heads=1),
+        torch.float16,
+        torch.device("cpu"),
+        decoding=(2, 100),
+        sharing=(3, 256, 4),
+        prefill=40,
+        prompt=12,
+        reply=3,
+        document=64,
+        question=4,
+        copy_bytes=1 << 20,
+        repeats=1,
+    )
+
+
+@dataclass
+class DeviceWeights(RandomWeights):
+    """Drawing eight billion numbers on the host would take minutes."""
+
+    device: torch.device | None = None
+
+    def _matrix(self, generator: torch.Generator, outputs: int, inputs: int) -> Tensor:
+        seed = int(torch.randint(1 << 31, (), generator=generator))
+        drawn = torch.Generator(self.device or "cpu").manual_seed(seed)
+        matrix = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
+        return matrix.normal_(std=inputs**-0.5, generator=drawn)
+
+
+def greedy(name: str, prompt: list[int], max_tokens: int) -> Request:
+    sampling = SamplingParams(max_tokens=max_tokens, temperature=0)
+    return Request(id=name, prompt=prompt, sampling=sampling)

@@ -1,0 +1,52 @@
+"""How much of a GPU's memory can hold KV, measured by running the largest step."""
+
+import torch
+
+from clm_engine.errors import ModelError
+from clm_engine.protocol import SamplingParams
+from clm_engine.sampler import Row, SamplingState, sample
+from clm_engine.scheduler import StepLimits
+from clm_kernels.backend import Backend
+from clm_kernels.batch import PAGE_TOKENS, Batch, Span, pages_for
+
+_SHARE_OF_FREE_MEMORY = 0.95
+"""The rest is for fragmentation, and for kernels that are loaded later."""
+_LOGIT_ROWS_PER_REPLY = 4
+"""Drafts shrink under load, so a full batch is not expected to average more."""
+
+
+def free_for_pool(backend: Backend, limits: StepLimits) -> int:
+    """In bytes. Leaves the backend with a small pool, for the caller to replace."""
+    spec = backend.spec
+    try:
+        pages = _warm_up(backend, limits)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            "The GPU holds the weights, but has too little memory left for a full step. "
+            "Free some, choose a smaller model, or set the pool's size yourself."
+        ) from error
+    # Torch keeps the step's working memory and the graphs', so neither is counted as free.
+    free = torch.cuda.mem_get_info(backend.device)[0]
+    token_bytes = spec.kv_bytes_per_token(backend.dtype)
+    warm_up_pool = pages * PAGE_TOKENS * token_bytes
+    # A flash kernel reads a copy of one layer's KV, which grows with the context.
+    longest = min(spec.max_positions, (free + warm_up_pool) // token_bytes)
+    layer_copy = longest * token_bytes // spec.layers
+    return int((free + warm_up_pool - layer_copy) * _SHARE_OF_FREE_MEMORY)
+
+
+def _warm_up(backend: Backend, limits: StepLimits) -> int:
+    """Run the most tokens and the costliest sampling that a step can have. Returns its pages."""
+    total = limits.prefill_alone + limits.running
+    rows = min(total, limits.running * _LOGIT_ROWS_PER_REPLY)
+    spans: list[Span] = []
+    pages = 0
+    for done in range(0, total, backend.spec.max_positions):
+        length = min(backend.spec.max_positions, total - done)
+        own = list(range(pages, pages + pages_for(length)))
+        spans.append(Span([0] * length, 0, own, min(length, max(rows - done, 0))))
+        pages += len(own)
+    backend.allocate_pool(pages)
+    state = SamplingState(SamplingParams(top_p=0.9, logprobs=1, seed=0), prompt=[])
+    sample(backend.forward(Batch(spans)), [Row(state)] * rows)
+    return pages

@@ -1,0 +1,32 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import clm_kernels.gpu
+
+pytest.importorskip("triton", reason="Triton is available on Linux only")
+
+SCRIPT = Path(__file__).with_name("triton_compile.py")
+
+
+def launched_kernels():
+    sources = [path.read_text() for path in Path(clm_kernels.gpu.__file__).parent.glob("*.py")]
+    jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", "".join(sources))
+    return {name for name in jitted if f"{name}[" in "".join(sources)}
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_triton_kernels_all_compile_and_fit_the_card(capability, capsys):
+    # In its own process, because Triton chooses between compiling and interpreting on import.
+    done = subprocess.run([sys.executable, SCRIPT, str(capability)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    with capsys.disabled():
+        print(f"\n{done.stdout}")
+    header, *lines = (line.split() for line in done.stdout.splitlines())
+    rows = [dict(zip(header, line, strict=True)) for line in lines]
+    assert {row["kernel"] for row in rows} == launched_kernels()
+    assert [row for row in rows if int(row["shared"]) > int(row["limit"])] == []
+    assert [row for row in rows if int(row["spilled"]) and row["dtype"] != "float32"] == []
