@@ -12,8 +12,7 @@ from rest_framework.request import Request
 from clmsite.console.models import Role, User
 
 if TYPE_CHECKING:  # That module imports this one, for the default permission.
-    from rest_framework.views import APIView
-
+    
 View = TypeVar("View", bound=Callable[..., Any])
 
 

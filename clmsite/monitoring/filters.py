@@ -28,7 +28,7 @@ CACHE_OUTCOMES = {
 }
 
 
-class RequestFilter(filters.FilterSet):
+class RequestFilter(filters.FilterSet):  # type: ignore[misc]
     q = filters.CharFilter(
         label="Search",
         method="search",
