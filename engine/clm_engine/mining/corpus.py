@@ -23,10 +23,12 @@ BREAK = 0
 UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 """Scripts written without spaces."""
 
+_WIDE_PUNCTUATION = "\u3001-\u301f，：；！？（）"
 _MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0966-\u0eff"
 _LETTERS = rf"(?:[^\W{UNSPACED}]+|[{_MARKS}]+)++"
 _WORD = re.compile(
-    rf" ?({_LETTERS}(?:(?:[-'’@+.]|(?<=\d)[,:/](?=\d)){_LETTERS})*+|[{UNSPACED}]|[^\w\s]+|\s+)"
+    rf" ?({_LETTERS}(?:(?:[-'’@+.]|(?<=\d)[,:/](?=\d)){_LETTERS})*+"
+    rf"|[{UNSPACED}{_WIDE_PUNCTUATION}]|[^\w\s{_WIDE_PUNCTUATION}]+|\s+)"
 )
 _LONG_TEXT = 1000
 _MAX_COSTED_CHARS = 100
@@ -70,6 +72,8 @@ class Corpus:
         self._by_word = np.argsort(self.words, kind="stable").astype(np.int32)
         self._word_ends = np.cumsum(np.bincount(self.words, minlength=len(self._ids)))
         self.spelling = list(self._ids)
+        self.is_word = np.array([any(map(str.isalnum, word)) for word in self.spelling])
+        """By word id: false for punctuation, white space and BREAK."""
         self.token_costs = self._token_costs(tokenizer)
         """By word id."""
 

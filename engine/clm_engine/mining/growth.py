@@ -1,5 +1,6 @@
 """Grows a run of words into a phrase with placeholders, by lining up its occurrences."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,11 @@ MAX_PHRASE_WORDS = 400
 _MAX_PLACEHOLDERS = 8
 _MAX_VALUE_WORDS = 12
 _MAJORITY = 0.5
+_MOSTLY = 0.7
+_NEARLY_ALL = 0.9
+_CLOSING = ".,;:!?)。，；：！？、）"
 _SAMPLE = 200
+_DATA = re.compile(r"^[A-Z].|[\d_@]")
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,11 @@ class Grower:
         self._corpus = corpus
         self._words = np.where(usable, corpus.words, np.int32(BREAK))
         self._min_conversations = min_conversations
-        self._is_word = np.array([any(map(str.isalnum, word)) for word in corpus.spelling])
+        self._is_data = np.array([bool(_DATA.search(word)) for word in corpus.spelling])
 
     def grow(self, span: Span) -> Span:
         for direction in (1, -1):
-            span = self._lengthen(span, direction, 0.9)
+            span = self._lengthen(span, direction, _NEARLY_ALL)
             while len(span.lengths) <= _MAX_PLACEHOLDERS:
                 if (bridged := self._bridge(span, direction)) is None:
                     break
@@ -86,8 +91,30 @@ class Grower:
                 bridged = Span(np.hstack([span.starts[rows], anchors]), (*span.lengths, 1))
             else:
                 bridged = Span(np.hstack([anchors, span.starts[rows]]), (1, *span.lengths))
-            return self._lengthen(bridged, direction, 0.6)
+            bridged = self._lengthen(bridged, direction, _MOSTLY)
+            if self._is_placeholder(bridged, -2 if direction > 0 else 0):
+                return bridged
         return None
+
+    def _is_placeholder(self, span: Span, left: int) -> bool:
+        """The value after literal `left` looks like data, or is short beside its two neighbours.
+
+        "Do you {value}?" is two phrases with anything between them, not one with a placeholder.
+        """
+        begins, ends = span.starts[:, left] + span.lengths[left], span.starts[:, left + 1]
+        first, last = self._words[begins], self._words[ends - 1]
+        before, after = self._count_words(span, left), self._count_words(span, left + 1)
+        if not before or not after:
+            return bool((self._is_data[first] & self._is_data[last]).mean() >= _MOSTLY)
+        if (self._is_data[first] | self._is_data[last]).mean() >= _MOSTLY:
+            return True
+        if self._corpus.is_word[first].mean() < _MOSTLY:
+            return False
+        return bool((ends - begins).mean() <= (before + after) / 2)
+
+    def _count_words(self, span: Span, literal: int) -> int:
+        start = span.starts[0, literal]
+        return int(self._corpus.is_word[self._words[start : start + span.lengths[literal]]].sum())
 
     def _varies(self, ahead: Ints, gaps: NDArray[np.intp]) -> bool:
         """The values must differ at both ends, or part of the literal would be taken for one."""
@@ -108,9 +135,6 @@ class Grower:
             if not lengths[0]:
                 starts, lengths = starts[:, 1:], lengths[1:]
         return Span(starts, tuple(lengths))
-
-
-_CLOSING = ".,;:!?)。，；：！？、）"
 
 
 def _common(pairs: NDArray[np.int64]) -> list[int]:

@@ -1,51 +1,29 @@
 """Finds the phrases of a log that are most worth approving."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from clm_engine.mining.candidates import EXAMPLES, Candidate, Example, spell_out
+from clm_engine.mining.candidates import Candidate, Example, spell_out
 from clm_engine.mining.corpus import Corpus
+from clm_engine.mining.coverage import Coverage
 from clm_engine.mining.growth import Grower, Span
 from clm_engine.mining.logs import Conversation
-from clm_engine.mining.naming import suggest_id
-from clm_engine.mining.personal_data import personal_data_flags
 from clm_engine.mining.repeats import find_repeats
-from clm_engine.mining.selection import Coverage, select
+from clm_engine.mining.selection import best_runs
+from clm_engine.mining.shortlist import Entry, Limits, Shortlist
 from clm_engine.mining.wording import Wordings, wording_of
 from clm_engine.protocol import Pattern
 from clm_engine.suffix.template import Template, TemplateError, parse
 
 __all__ = ["Candidate", "Example", "Limits", "mine"]
 
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    max_patterns: int = 1000
-    max_tokens: int = 20_000
-    """Of fixed text in all candidates, variants included."""
-    max_variants: int = 5
-    """Wordings of a candidate beside its text."""
-    min_conversations: int = 3
-    min_tokens: int = 3
-
-    def __post_init__(self) -> None:
-        least = {"max_variants": 0, "min_conversations": 2, "min_tokens": 2}
-        for name, value in vars(self).items():
-            if value < least.get(name, 1):
-                raise ValueError(f"{name} must be at least {least.get(name, 1)}.")
-
-
-@dataclass(frozen=True)
-class _Found:
-    span: Span
-    template: Template
-    examples: list[Example]
-    tokens: int
-    saving: float
+_MIN_NEW_SHARE = 0.1
+"""Of a phrase's tokens. Below it, the phrase is mostly a known one with its values filled in."""
+_MAX_REFUSALS = 300
+"""Once the list is full, later phrases may still fit as variants or by absorbing others."""
 
 
 def mine(
@@ -62,32 +40,34 @@ def mine(
     called with the share that is done; an exception from it stops the work.
     """
     limits = limits or Limits()
-    report = progress or (lambda share: None)
-    corpus = Corpus(conversations, tokenizer, lambda share: report(0.4 * share))
+    report = _Progress(progress)
     banned = [parse(text) for text in excluded]
-    usable = _outside(corpus, banned)
-    repeats = find_repeats(
-        corpus, usable, limits.min_conversations, lambda share: report(0.4 + 0.2 * share)
-    )
-    coverage = Coverage(corpus, repeats)
     known = [parse(text) for pattern in approved for text in pattern.texts]
+    corpus = Corpus(conversations, tokenizer, report.stage(0, 0.4))
+    usable = _outside(corpus, banned)
+    repeats = find_repeats(corpus, usable, limits.min_conversations, report.stage(0.4, 0.6))
+    coverage = Coverage(corpus, repeats)
     for template in (*known, *banned):
         for literal in template.literals:
-            coverage.cover_words(corpus.known_words(literal))
-    queue = _Queue(corpus, tokenizer, limits, banned)
-    for span in select(corpus, repeats, coverage, Grower(corpus, usable, limits.min_conversations)):
-        saving = coverage.saving(*span.positions(), len(span.starts))
-        if saving >= 1 and queue.offer(span, saving):
-            coverage.cover(*span.positions())
-            report(0.6 + 0.4 * queue.fullness)
-        if queue.is_full:
+            coverage.cover_text(literal)
+
+    grower = Grower(corpus, usable, limits.min_conversations)
+    judge = _Judge(corpus, coverage, tokenizer, limits, banned)
+    shortlist, refusals, report_choice = Shortlist(limits), 0, report.stage(0.6, 1)
+    for run in best_runs(corpus, repeats, coverage):
+        if (entry := judge.entry_for(grower.grow(run))) is None:
+            continue
+        if shortlist.add(entry):
+            coverage.cover(*entry.span.positions())
+            report_choice(shortlist.fullness)
+        elif (refusals := refusals + 1) > _MAX_REFUSALS:
             break
-    candidates = queue.candidates({pattern.id for pattern in approved})
-    report(1.0)
-    return candidates
+    report_choice(1)
+    return shortlist.candidates(corpus, {pattern.id for pattern in approved})
 
 
 def _outside(corpus: Corpus, templates: list[Template]) -> NDArray[np.bool_]:
+    """Cutting an excluded phrase out lets what surrounds it be found on its own."""
     usable = np.ones(len(corpus.words), dtype=np.bool_)
     for template in templates:
         if not template.placeholders:
@@ -96,82 +76,59 @@ def _outside(corpus: Corpus, templates: list[Template]) -> NDArray[np.bool_]:
     return usable
 
 
-class _Queue:
-    """Groups spans into patterns and keeps them within the limits."""
+class _Judge:
+    """Decides whether a span deserves a reviewer's time."""
 
     def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, limits: Limits, banned: list[Template]
+        self,
+        corpus: Corpus,
+        coverage: Coverage,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        banned: list[Template],
     ) -> None:
         self._corpus = corpus
+        self._coverage = coverage
         self._tokenizer = tokenizer
-        self._limits = limits
+        self._min_tokens = limits.min_tokens
         self._banned = Wordings()
         for template in banned:
             self._banned.add(wording_of(template))
-        self._leaders = Wordings()
-        self._groups: list[list[_Found]] = []
-        self._tokens = 0
-        self._refused = 0
 
-    @property
-    def fullness(self) -> float:
-        return max(
-            self._tokens / self._limits.max_tokens, len(self._groups) / self._limits.max_patterns
-        )
-
-    @property
-    def is_full(self) -> bool:
-        return self._refused > 200
-
-    def offer(self, span: Span, saving: float) -> bool:
+    def entry_for(self, span: Span) -> Entry | None:
+        positions, offsets = span.positions()
+        words = self._corpus.words[positions]
+        own_saving, _ = self._coverage.saving(positions, offsets, len(span.starts))
+        whole = self._corpus.token_costs[words].sum() * len(span.starts)
+        if own_saving < max(_MIN_NEW_SHARE * whole, 1) or self._corpus.is_word[words].sum() < 2:
+            return None
         template, examples = spell_out(self._corpus, span)
         try:
             parse(template.text)
         except TemplateError:
-            return False
+            return None
         tokens = sum(
-            len(self._tokenizer.encode(l.removesuffix(" "), add_special_tokens=False))
-            for l in template.literals
+            len(self._tokenizer.encode(literal, add_special_tokens=False))
+            for literal in template.literals
         )
-        wording = wording_of(template)
-        if tokens < self._limits.min_tokens or self._banned.has_recut_of(wording):
-            return False
-        group = next(
-            (
-                self._groups[i]
-                for i in self._leaders.variants_of(wording)
-                if len(self._groups[i]) <= self._limits.max_variants
-            ),
-            None,
-        )
-        if self._tokens + tokens > self._limits.max_tokens or (
-            group is None and len(self._groups) == self._limits.max_patterns
-        ):
-            self._refused += 1
-            return False
-        if group is None:
-            self._groups.append(group := [])
-            self._leaders.add(wording)
-        group.append(_Found(span, template, examples, tokens, saving))
-        self._tokens += tokens
-        return True
+        if tokens < self._min_tokens or self._banned.has_recut_of(wording_of(template)):
+            return None
+        saving = self._coverage.saving_in_log(positions, offsets)
+        return Entry(span, template, examples, tokens, saving)
 
-    def candidates(self, taken: set[str]) -> list[Candidate]:
-        candidates = []
-        for group in sorted(self._groups, key=lambda group: -sum(f.saving for f in group)):
-            first, *others = group
-            starts = np.unique(np.concatenate([found.span.starts[:, 0] for found in group]))
-            candidate = Candidate(
-                id=suggest_id(first.template.text, taken),
-                text=first.template.text,
-                variants=tuple(found.template.text for found in others),
-                tokens=sum(found.tokens for found in group),
-                occurrences=len(starts),
-                conversations=self._corpus.count_conversations(starts),
-                passes_saved=round(sum(found.saving for found in group), 1),
-                examples=tuple(e for found in group for e in found.examples)[:EXAMPLES],
-                personal_data=personal_data_flags("\n".join(f.template.text for f in group)),
-            )
-            taken.add(candidate.id)
-            candidates.append(candidate)
-        return candidates
+
+class _Progress:
+    """Reports each whole percent once, in rising order."""
+
+    def __init__(self, callback: Callable[[float], None] | None) -> None:
+        self._callback = callback
+        self._percent = 0
+
+    def stage(self, start: float, end: float) -> Callable[[float], None]:
+        def report(share: float) -> None:
+            percent = int(100 * (start + (end - start) * share))
+            if percent > self._percent and self._callback is not None:
+                self._percent = percent
+                self._callback(percent / 100)
+
+        return report

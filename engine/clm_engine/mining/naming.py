@@ -92,7 +92,7 @@ def suggest_id(text: str, taken: Container[str] = ()) -> str:
     """The first words of a pattern's text, joined by hyphens and unlike any id in `taken`."""
     text = re.sub(r"(?<!\{)\{\w+\}|['’]", lambda match: " " * (len(match[0]) > 1), text)
     # Ids appear in addresses and metrics, so numbers and e-mail addresses stay out of them.
-    words = re.findall(r"[^\W\d_]+", re.sub(r"\S+@\S+", " ", text).lower())
+    words = re.findall(r"[^\W\d_]+", re.sub(r"[!-~]{0,64}[@\d][!-~]*", " ", text).lower())
     base = ""
     for word in words[:6]:
         longer = f"{base}-{word}" if base else word

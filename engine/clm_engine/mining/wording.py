@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from difflib import SequenceMatcher
+from itertools import pairwise
 
 from clm_engine.mining.corpus import split_words
 from clm_engine.suffix.template import Template
@@ -14,7 +14,7 @@ _VALUE = "{}"
 _RECUT_SHARE = 0.7
 _VARIANT_LIKENESS = 0.7
 _NEIGHBOURS = 20
-_CHANGES_MEANING = re.compile(r"\d|^(?:no|not|never|cannot|un\w+|\w+n['’]t|[不没无未非否])$")
+_CHANGES_MEANING = re.compile(r"[\d_]|^(?:no|not|never|cannot|un\w+|\w+n['’]t|[不没无未非否])$")
 
 
 def wording_of(template: Template) -> Wording:
@@ -26,9 +26,10 @@ def wording_of(template: Template) -> Wording:
     return tuple(words[:-1]) or template.literals
 
 
-def _pairs(wording: Wording) -> set[Wording]:
+def _pairs(wording: Wording) -> list[Wording]:
+    """Distinct, and in order, so that ties fall the same way in every process."""
     words = [word for word in wording if word != _VALUE]
-    return set(zip(words, words[1:], strict=False)) or {tuple(words)}
+    return list(dict.fromkeys(pairwise(words))) or [tuple(words)]
 
 
 class Wordings:
@@ -57,13 +58,19 @@ class Wordings:
             for index, shared in self._shared(wording).items()
         )
 
-    def variants_of(self, wording: Wording) -> Iterator[int]:
-        """Those that differ in a word or two, none a number or a negation, by order of adding."""
+    def inside(self, wording: Wording) -> list[int]:
+        """Those whose every pair of words `wording` has, by their order of adding."""
+        shared = self._shared(wording)
+        return sorted(index for index, count in shared.items() if count == self._sizes[index])
+
+    def variants_of(self, wording: Wording) -> list[int]:
+        """Those that differ in a few words, none of them a number or a negation. Closest first."""
+        likeness = {}
         for index, _ in self._shared(wording).most_common(_NEIGHBOURS):
             other = self._wordings[index]
-            if other.count(_VALUE) != wording.count(_VALUE):
-                continue
-            if any(map(_CHANGES_MEANING.search, set(other) ^ set(wording))):
-                continue
-            if SequenceMatcher(None, other, wording, autojunk=False).ratio() >= _VARIANT_LIKENESS:
-                yield index
+            if other.count(_VALUE) == wording.count(_VALUE) and not any(
+                map(_CHANGES_MEANING.search, set(other) ^ set(wording))
+            ):
+                likeness[index] = SequenceMatcher(None, other, wording, autojunk=False).ratio()
+        close = [index for index, ratio in likeness.items() if ratio >= _VARIANT_LIKENESS]
+        return sorted(close, key=lambda index: -likeness[index])

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from clm_engine.suffix.phrases import Phrase
 
 REPLY_START = -2
-_RANK_HALF_WEIGHT = 30
 
 
 class Automaton:
@@ -24,14 +23,13 @@ class Automaton:
         ends = []
         for phrase in phrases:
             state = 0 if phrase.after_space else self._extend(0, REPLY_START)
-            weight = 1 / (phrase.rank + _RANK_HALF_WEIGHT)
             for token in phrase.tokens:
                 state = self._extend(state, token)
-                ends.append((state, weight, phrase))
+                ends.append((state, 1.0, phrase))
             if phrase.closes_sentence:
-                ends.append((self._extend(state, end_token), weight / 2, phrase))
+                ends.append((self._extend(state, end_token), 0.5, phrase))
         self.weight = [0.0] * len(self.edges)
-        """How much of the whitelist passes through the state; early patterns weigh more."""
+        """How often the phrases pass through the state."""
         self.pattern = [""] * len(self.edges)
         """The id of the earliest pattern that passes through the state."""
         self._weigh(ends)

@@ -45,7 +45,7 @@ class Drafter:
     def set_whitelists(self, whitelists: Mapping[str, Whitelist]) -> None:
         """Replace all whitelists. Running replies keep the one they started with.
 
-        Where patterns fork, earlier ones are preferred until replies show otherwise.
+        Tokens that several patterns share are credited to the earliest.
         """
         self._approved = {
             tenant: self._compile(whitelist.patterns, self._approved.get(tenant))

@@ -27,8 +27,6 @@ class Phrase:
 
     pattern: Pattern
     variant: int
-    rank: int
-    """The pattern's place in the whitelist."""
     tokens: tuple[int, ...]
     after_space: bool
     closes_sentence: bool
@@ -39,8 +37,8 @@ class Phrase:
 def tokenize_patterns(patterns: Sequence[Pattern], tokenizer: Tokenizer) -> list[Phrase]:
     """Each variant twice, since a space before a word changes its tokens."""
     forms = [
-        (pattern, variant, rank, after_space, _literals(template, after_space))
-        for rank, pattern in enumerate(patterns)
+        (pattern, variant, after_space, _literals(template, after_space))
+        for pattern in patterns
         for variant, template in _templates(pattern)
         for after_space in (False, True)
         if not after_space or template.literals[0][:1].strip()
@@ -51,7 +49,7 @@ def tokenize_patterns(patterns: Sequence[Pattern], tokenizer: Tokenizer) -> list
         for literal in {literal for form in forms for literal in form[-1]}
     }
     phrases = []
-    for pattern, variant, rank, after_space, literals in forms:
+    for pattern, variant, after_space, literals in forms:
         tokens: list[int] = []
         begun_at = size = 0
         for literal in literals:
@@ -65,7 +63,7 @@ def tokenize_patterns(patterns: Sequence[Pattern], tokenizer: Tokenizer) -> list
         tokens.pop()
         closes = literals[-1].endswith(_SENTENCE_ENDS)
         begun_at = begun_at or len(tokens)
-        phrases.append(Phrase(pattern, variant, rank, tuple(tokens), after_space, closes, begun_at))
+        phrases.append(Phrase(pattern, variant, tuple(tokens), after_space, closes, begun_at))
     return phrases
 
 

@@ -39,7 +39,7 @@ class Source(Protocol[Place]):
 CopyPlace = tuple[int, int, int, Rate | None]
 """The next position, the match length, how contested it is, and the rate of such guesses."""
 
-_VOTERS = 6
+_VOTERS = 3
 _SETTLED_MATCH = 8
 
 
