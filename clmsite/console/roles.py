@@ -1,7 +1,7 @@
 """Who may open a page or call the console's API. Every route names its least role here."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from django.contrib.auth.decorators import user_passes_test
 from django.core.exceptions import PermissionDenied
@@ -11,8 +11,6 @@ from rest_framework.request import Request
 
 from clmsite.console.models import Role, User
 
-if TYPE_CHECKING:  # That module imports this one, for the default permission.
-    
 View = TypeVar("View", bound=Callable[..., Any])
 
 
@@ -53,7 +51,7 @@ class _RolePermission(BasePermission):
     to_read: Role
     to_write: Role
 
-    def has_permission(self, request: Request, view: "APIView") -> bool:
+    def has_permission(self, request: Request, view: object) -> bool:
         role = self.to_read if request.method in SAFE_METHODS else self.to_write
         self.message = f"This needs the {role.value} role."
         return has_role(request.user, role)
