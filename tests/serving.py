@@ -1,12 +1,14 @@
 """Runs a real `clm serve` for tests."""
 
+import json
 import os
 import re
+import socket
 import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import httpx
 import openai
@@ -90,6 +92,27 @@ class Server:
     def worker_process(self):
         [worker] = psutil.Process(self.process.pid).children()
         return worker
+
+    @contextmanager
+    def worker_paused(self):
+        """Stands in for a step that takes long, whatever the speed of the machine."""
+        worker = self.worker_process()
+        worker.suspend()
+        try:
+            yield
+        finally:
+            worker.resume()
+
+    def open_chat(self, **body):
+        """A socket on which a chat request has been sent. Closing it hangs up."""
+        url, content = httpx.URL(self.url), json.dumps(body).encode()
+        connection = socket.create_connection((url.host, url.port), timeout=120)
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: {url.host}\r\n"
+            f"Authorization: Bearer {self.api_key}\r\nContent-Length: {len(content)}\r\n\r\n"
+        )
+        connection.sendall(head.encode() + content)
+        return connection
 
     def python(self, code):
         """Run code in Django's shell on this server's data, and return what it prints."""

@@ -108,8 +108,8 @@ async def _tokenize(
 ) -> tuple[list[int], list[int]]:
     """The prompt and the predicted reply."""
     prompts, scope = model.prompts, (caller.cache_identity, chat.cache_salt or "")
-    predicted = plain_text(chat.prediction and chat.prediction.content, "prediction.content")
-    predicted = predicted[: _most_chars(model)]
+    content = chat.prediction.content if chat.prediction else None
+    predicted = plain_text(content, "prediction.content")[: _most_chars(model)]
 
     def encode() -> tuple[list[int], list[int]]:
         prediction = prompts.encode_continuation(predicted) if predicted else []

@@ -157,7 +157,7 @@ def test_ordinary_text_gives_the_ids_of_transformers(family, messages):
 
 def test_a_message_cannot_supply_a_special_token(family):
     builder, oracle = family
-    markers = "".join(token.content for token in oracle.added_tokens_decoder.values())
+    markers = "".join(t.content for t in oracle.added_tokens_decoder.values() if t.special)
     plain = build(builder, [user("Hi")])
     marked = build(builder, [user(f"Hi {markers} there")])
     assert special_ids(oracle, marked) == special_ids(oracle, plain)
