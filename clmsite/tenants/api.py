@@ -40,6 +40,12 @@ class TenantSerializer(serializers.ModelSerializer[Tenant]):
         model = Tenant
         fields = ["slug", *SETTINGS, "policy", "policy_version", "created"]
 
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        # Ignoring a misspelt `store_text` would leave text stored that was meant to be erased.
+        if unknown := self.initial_data.keys() - self.fields.keys():
+            raise serializers.ValidationError(dict.fromkeys(unknown, "No such field."))
+        return attrs
+
     def create(self, validated_data: dict[str, Any]) -> Tenant:
         return services.create_tenant(**validated_data)
 

@@ -1,0 +1,120 @@
+"""Every route of the console against every role."""
+
+import pytest
+from django.test import Client
+from django.urls import URLResolver, get_resolver, resolve
+
+from clmsite.console.models import User
+from clmsite.tenants import services
+
+ROLES = ["visitor", "viewer", "reviewer", "admin"]
+OWN_MODULES = ("clmsite.console", "clmsite.monitoring", "clmsite.tenants", "django.", "drf_")
+
+# The least role, and what that role gets for an empty body.
+ROUTES = [
+    ("GET", "/login/", "visitor", 200),
+    ("POST", "/logout/", "visitor", 302),
+    ("GET", "/", "viewer", 200),
+    ("GET", "/password/", "viewer", 200),
+    ("GET", "/requests/", "viewer", 200),
+    ("GET", "/requests/chatcmpl-1/", "viewer", 200),
+    ("GET", "/playground/", "reviewer", 200),
+    ("POST", "/playground/chat/?tenant=gone", "reviewer", 404),
+    ("GET", "/tenants/", "viewer", 200),
+    ("GET", "/tenants/acme/", "viewer", 200),
+    ("POST", "/tenants/acme/", "admin", 200),
+    ("GET", "/tenants/-/new/", "admin", 200),
+    ("POST", "/tenants/-/new/", "admin", 200),
+    ("POST", "/tenants/acme/delete/", "admin", 302),
+    ("GET", "/keys/", "admin", 200),
+    ("GET", "/keys/new/", "admin", 200),
+    ("POST", "/keys/new/", "admin", 200),
+    ("POST", "/keys/{key}/revoke/", "admin", 302),
+    ("GET", "/users/", "admin", 200),
+    ("GET", "/users/new/", "admin", 200),
+    ("POST", "/users/new/", "admin", 200),
+    ("GET", "/users/{user}/", "admin", 200),
+    ("POST", "/users/{user}/", "admin", 200),
+    ("POST", "/users/{user}/password/", "admin", 200),
+    ("GET", "/api/", "viewer", 200),
+    ("GET", "/api/schema/", "viewer", 200),
+    ("GET", "/api/requests/", "viewer", 200),
+    ("GET", "/api/requests/chatcmpl-1/", "viewer", 200),
+    ("GET", "/api/tenants/", "viewer", 200),
+    ("POST", "/api/tenants/", "admin", 400),
+    ("GET", "/api/tenants/acme/", "viewer", 200),
+    ("PATCH", "/api/tenants/acme/", "admin", 200),
+    ("DELETE", "/api/tenants/acme/", "admin", 204),
+    ("GET", "/api/keys/", "admin", 200),
+    ("POST", "/api/keys/", "admin", 400),
+    ("GET", "/api/keys/{key}/", "admin", 200),
+    ("POST", "/api/keys/{key}/revoke/", "admin", 200),
+]
+
+
+def views_of(patterns):
+    for pattern in patterns:
+        if isinstance(pattern, URLResolver):
+            yield from views_of(pattern.url_patterns)
+        else:
+            yield pattern.callback
+
+
+@pytest.mark.parametrize(("method", "path", "least", "status"), ROUTES)
+def test_a_route_admits_its_role_and_none_below(method, path, least, status, sign_in, log, tenant):
+    log()
+    key, _ = services.create_key(tenant, "bot")
+    path = path.format(key=key.pk, user=User.objects.create_user("other").pk)
+
+    for role in ROLES[: ROLES.index(least) + 1]:
+        client = Client() if role == "visitor" else sign_in(role)
+        response = client.generic(method, path, "{}", content_type="application/json")
+        if role == least:
+            assert response.status_code == status
+        elif role == "visitor" and not path.startswith("/api/"):
+            assert response.url.startswith("/login/?next=")
+        else:
+            assert response.status_code == 403, role
+
+
+def test_the_table_has_every_route_of_these_apps():
+    listed = {resolve(route[1].format(key=1, user=1).partition("?")[0]).func for route in ROUTES}
+    views = views_of(get_resolver().url_patterns)
+    assert {view for view in views if view.__module__.startswith(OWN_MODULES)} == listed
+
+
+@pytest.mark.parametrize(
+    ("role", "shown", "hidden"),
+    [("viewer", "/requests/", "/playground/"), ("reviewer", "/playground/", "/keys/")],
+)
+def test_the_sidebar_offers_only_what_the_role_can_open(sign_in, role, shown, hidden):
+    page = sign_in(role).get("/").text
+    assert f'href="{shown}"' in page
+    assert f'href="{hidden}"' not in page
+
+
+@pytest.mark.parametrize("path", ["/requests/chatcmpl-1/", "/api/requests/chatcmpl-1/"])
+def test_message_text_is_for_reviewers(sign_in, log, path):
+    log()
+    assert "my parcel" in sign_in("reviewer").get(path).text
+    seen_by_viewer = sign_in("viewer").get(path).text
+    assert "my parcel" not in seen_by_viewer
+    assert "On its way" not in seen_by_viewer
+
+
+def test_a_viewer_cannot_learn_text_by_searching_for_it(sign_in, log):
+    log()
+    assert sign_in("viewer").get("/api/requests/?q=parcel").json()["count"] == 0
+
+
+def test_a_chat_key_does_not_open_the_console_api(client, tenant):
+    _, token = services.create_key(tenant, "bot")
+    response = client.get("/api/requests/", headers={"Authorization": f"Bearer {token}"})
+    assert response.status_code == 403
+
+
+@pytest.mark.parametrize("path", ["/keys/new/", "/playground/chat/?tenant=acme", "/api/keys/"])
+def test_a_change_needs_the_csrf_token(sign_in, tenant, path):
+    client = sign_in("admin", enforce_csrf_checks=True)
+    assert client.post(path, {"tenant": "acme", "name": "bot"}).status_code == 403
+    assert not tenant.keys.exists()
