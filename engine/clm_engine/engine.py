@@ -13,6 +13,7 @@ from clm_engine.protocol import EngineConfig, EngineInfo, EngineStats, Manifest,
 from clm_engine.reply import Reply
 from clm_engine.sampler import Row, Sample, sample
 from clm_engine.scheduler import Scheduler
+from clm_engine.suffix.speculation import Speculator
 from clm_engine.text.detokenizer import Vocabulary
 from clm_engine.validation import check_request
 from clm_kernels.backend import Backend
@@ -43,6 +44,7 @@ class Engine:
         )
         self._cache = KVCache(pages)
         self._scheduler = Scheduler[Reply](self._cache, sizing.step_limits(backend, config))
+        self._speculator = Speculator(self._model, self._cache, self.info.window)
         self._vocabulary = Vocabulary(self._model.tokenizer)
         self._replies: dict[str, list[Reply]] = {}
         self._steps = self._computed_tokens = self._generated_tokens = 0
@@ -78,7 +80,7 @@ class Engine:
         return self._collect(replies)
 
     def apply_manifest(self, manifest: Manifest) -> None:
-        pass
+        self._speculator.set_whitelists(manifest.whitelists)
 
     def step(self) -> list[Output]:
         """Run one forward pass."""
@@ -87,7 +89,7 @@ class Engine:
             reply.admit()
         if not plan.token_counts:
             return []
-        drafts: dict[Reply, list[int]] = {}
+        drafts = self._speculator.draft(plan.token_counts)
         try:
             samples = self._forward(plan.token_counts, drafts)
         except torch.OutOfMemoryError:
@@ -164,6 +166,7 @@ class Engine:
             if reply.finished or chosen.token != assumed:
                 break
         self._cache.advance(reply.lease, max(len(reply.tokens) - 1, reply.lease.computed))
+        self._speculator.after_pass(reply)
         self._generated_tokens += len(reply.tokens) - known
 
     def _fail_for_memory(self, affected: list[Reply]) -> list[Output]:
@@ -178,6 +181,7 @@ class Engine:
         outputs = []
         for reply in replies:
             if reply.finished:
+                self._speculator.finish(reply)
                 self._scheduler.remove(reply, keep_tail=keep_tail)
                 siblings = self._replies[reply.request.id]
                 siblings.remove(reply)

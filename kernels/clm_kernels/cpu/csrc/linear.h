@@ -3,7 +3,7 @@
 #include "team.h"
 #include "tile.h"
 
-#define STREAM_DISTANCE 4096
+#define STREAM_DISTANCE 1024
 #define COMPUTE_BOUND_ROWS 48
 
 typedef enum {

@@ -69,9 +69,9 @@ INLINE void multiply_columns(int rows, int vectors, int first, const activation 
     for (int block = 0; block < panel->blocks; block++, left += TILE_BLOCK) {
         long offset = panel->pages ? panel->pages[block] * panel->page_size : (long)block * BLOCK;
         const stored *right = panel->base + offset + first * PAIR;
-        _Pragma("GCC unroll 2") for (int input = 0; input < WIDTH; input += 2) {
+        UNROLLED for (int input = 0; input < WIDTH; input += 2) {
             UNROLLED for (int line = 0; line < lines; line++)
-                __builtin_prefetch(ahead.at + line * LINE, 0, 2);
+                __builtin_prefetch(ahead.at + line * LINE);
             ahead.at += advance;
             UNROLLED for (int at = 0; at < 2; at += PAIR)
                 multiply_pair(rows, vectors, sums, left + input + at, right + (input + at) * WIDTH);

@@ -1,0 +1,103 @@
+"""How many draft tokens a step can afford, from the measured cost of a pass."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from clm_kernels.backend import Backend
+from clm_kernels.batch import PAGE_TOKENS, Batch, Span, pages_for
+
+_ROW_COUNTS = {"cpu": (1, 2, 4, 6, 8, 12, 24), "cuda": (1, 4, 16, 64, 128, 256)}
+_CONTEXT, _CONTEXT_ROWS = 2048, 8
+_ROUNDS, _SECONDS_FOR_ROUNDS = 4, 1.0
+_ROW_OVERHEAD = 60e-6
+"""Seconds of drafting and sampling for each row, outside the pass."""
+_SMOOTHING = 0.02
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Seconds."""
+
+    row_counts: Sequence[int]
+    row_seconds: Sequence[float]
+    """A pass over that many rows, with no context."""
+    read_seconds: float = 0.0
+    """For each token of context, once a sequence."""
+    attend_seconds: float = 0.0
+    """For each token of context, for each further row of a sequence."""
+
+    def of_rows(self, rows: int) -> float:
+        counts, seconds = self.row_counts, self.row_seconds
+        at = min(max(bisect_left(counts, rows), 1), len(counts) - 1)
+        slope = (seconds[at] - seconds[at - 1]) / (counts[at] - counts[at - 1])
+        return seconds[at] + slope * (rows - counts[at]) + rows * _ROW_OVERHEAD
+
+    def of_decoding(self, contexts: Sequence[int]) -> float:
+        return self.of_rows(len(contexts)) + self.read_seconds * sum(contexts)
+
+
+def measure_cost(backend: Backend, window: int) -> PassCost:
+    """Times a few passes, which overwrite the pool: call it before anything is cached."""
+    counts = [rows for rows in _ROW_COUNTS[backend.device.type] if rows <= window]
+    context = min(_CONTEXT, window - _CONTEXT_ROWS) // PAGE_TOKENS * PAGE_TOKENS
+    if len(counts) < 2 or context <= 0:
+        return PassCost((1, 2), (1.0, 2.0))
+    shapes = [*((0, rows) for rows in counts), (context, 1), (context, _CONTEXT_ROWS)]
+    best = dict.fromkeys(shapes, float("inf"))
+    deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
+    for done in range(_ROUNDS):
+        if done >= 2 and time.perf_counter() > deadline:
+            break
+        for start, rows in shapes:
+            span = Span([0] * rows, start, range(pages_for(start + rows)), rows)
+            began = time.perf_counter()
+            backend.forward(Batch([span]))[0, 0].item()
+            best[start, rows] = min(best[start, rows], time.perf_counter() - began)
+    # Noise must not make more rows look cheaper than fewer.
+    rows_only = PassCost(counts, list(accumulate((best[0, rows] for rows in counts), max)))
+    one = max(best[context, 1] - rows_only.of_rows(1), 0)
+    further = max(best[context, _CONTEXT_ROWS] - rows_only.of_rows(_CONTEXT_ROWS) - one, 0)
+    attend = further / (_CONTEXT_ROWS - 1)
+    return PassCost(counts, rows_only.row_seconds, one / context, attend / context)
+
+
+class DraftBudget:
+    def __init__(self, cost: PassCost) -> None:
+        self.cost = cost
+        self._speedup = 1.0
+
+    def choose(
+        self, chances: Sequence[Sequence[float]], contexts: Sequence[int], prefill_rows: int = 0
+    ) -> list[int]:
+        """How much to check of each decoding sequence's draft, given its tokens' chances.
+
+        The likeliest tokens go first, for as long as the time that they are expected to save is
+        more than their rows add to the pass. In a full batch, that is seldom.
+        """
+        cost, sequences = self.cost, len(contexts)
+        plain = cost.of_decoding(contexts)
+        token_seconds = plain / sequences / self._speedup
+        rows = sequences + prefill_rows
+        ranked = sorted(
+            ((chance, owner) for owner, draft in enumerate(chances) for chance in draft),
+            reverse=True,
+        )
+        expected = attention = best_gain = 0.0
+        best_count, best_speedup = 0, 1.0
+        without_drafts = cost.of_rows(rows)
+        for count, (chance, owner) in enumerate(ranked, 1):
+            expected += chance
+            attention += cost.attend_seconds * contexts[owner]
+            extra = cost.of_rows(rows + count) - without_drafts + attention
+            if (gain := expected * token_seconds - extra) > best_gain:
+                best_gain, best_count = gain, count
+                best_speedup = (1 + expected / sequences) / (1 + extra / plain)
+        # A token is worth the time that one takes with drafts, which they themselves shorten.
+        self._speedup += _SMOOTHING * (best_speedup - self._speedup)
+        lengths = [0] * sequences
+        for _, owner in ranked[:best_count]:
+            lengths[owner] += 1
+        return lengths

@@ -1,0 +1,133 @@
+"""Suffix reuse as the engine's loop sees it: drafts before a pass, and splices after it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from clm_engine.cache.kv_cache import KVCache
+from clm_engine.model.loader import Model
+from clm_engine.protocol import PatternTally, Whitelist
+from clm_engine.reply import Reply
+from clm_engine.suffix.budget import DraftBudget, measure_cost
+from clm_engine.suffix.drafter import Draft, Drafter, DraftSession
+from clm_engine.suffix.splicer import Splicer, SpliceState
+from clm_kernels.batch import PAGE_TOKENS
+
+MAX_DRAFT_TOKENS = 16
+_PAYS_WHEN_ALONE = 0.5
+"""A token this likely that goes unchecked in a shared step was cut by load."""
+_SPLICED = "splice"
+
+
+@dataclass
+class _Progress:
+    session: DraftSession
+    told: int
+    """How many of the reply's tokens the session knows."""
+    splice: SpliceState | None
+    draft: Draft = field(default_factory=Draft)
+    checked: int = 0
+    under_load: bool = False
+
+
+class Speculator:
+    def __init__(self, model: Model, cache: KVCache, window: int) -> None:
+        self._cache = cache
+        self._progress: dict[Reply, _Progress] = {}
+        self._drafter: Drafter | None = None
+        self._splicer: Splicer | None = None
+        if model.tokenizer and model.end_tokens:
+            self._drafter = Drafter(model.tokenizer, model.end_tokens[0])
+            self.budget = DraftBudget(measure_cost(model.backend, window))
+            if model.embedding is not None:
+                self._splicer = Splicer(model.backend, cache, self.budget.cost, model.embedding)
+
+    def set_whitelists(self, whitelists: Mapping[str, Whitelist]) -> None:
+        if self._drafter:
+            self._drafter.set_whitelists(whitelists)
+
+    def draft(self, token_counts: Mapping[Reply, int]) -> dict[Reply, list[int]]:
+        """Tokens for the pass to check after each decoding reply's newest one."""
+        decoding = [reply for reply in token_counts if reply.gap == 1]
+        drafting = {reply: progress for reply in decoding if (progress := self._catch_up(reply))}
+        if not drafting:
+            return {}
+        for reply, progress in drafting.items():
+            progress.draft = progress.session.propose(min(MAX_DRAFT_TOKENS, reply.remaining - 1))
+        lengths = self.budget.choose(
+            [drafting[reply].draft.chances if reply in drafting else () for reply in decoding],
+            [len(reply.tokens) for reply in decoding],
+            prefill_rows=sum(token_counts.values()) - len(decoding),
+        )
+        drafts = {}
+        for reply, length in zip(decoding, lengths, strict=True):
+            if progress := drafting.get(reply):
+                # A draft never preempts anyone.
+                if not self._cache.grow(reply.lease, len(reply.tokens) + length):
+                    length = len(reply.lease.pages) * PAGE_TOKENS - len(reply.tokens)
+                progress.checked = length
+                left_out = max(progress.draft.chances[length:], default=0)
+                progress.under_load = len(token_counts) > 1 and left_out >= _PAYS_WHEN_ALONE
+                drafts[reply] = progress.draft.tokens[:length]
+        return drafts
+
+    def after_pass(self, reply: Reply) -> None:
+        """Splice the phrase that the reply has entered, where that is allowed."""
+        if not (self._splicer and _may_splice(reply)):
+            return
+        progress = self._catch_up(reply)
+        assert progress is not None
+        assert progress.splice is not None
+        self._splicer.review(reply, progress.splice)
+        phrase = None if reply.finished else progress.session.phrase_ahead()
+        if phrase and self._splicer.splice(reply, progress.splice, phrase):
+            tokens = list(phrase.tokens)
+            origins = [(_SPLICED, phrase.pattern.id)] * len(tokens)
+            progress.draft = Draft(tokens, [1.0] * len(tokens), origins)
+            progress.checked = len(tokens)
+
+    def finish(self, reply: Reply) -> None:
+        """Put what drafts and splices did into the reply's summary."""
+        if reply not in self._progress:
+            return
+        self._catch_up(reply)
+        progress, summary = self._progress.pop(reply), reply.summary
+        summary.drafts, summary.patterns = progress.session.finish()
+        summary.drafts.pop(_SPLICED, None)
+        for pattern_id, spliced in progress.splice.tallies.items() if progress.splice else ():
+            _add_splices(summary.patterns.setdefault(pattern_id, PatternTally()), spliced)
+
+    def _catch_up(self, reply: Reply) -> _Progress | None:
+        """Tell the reply's session what is new. It starts late, not to delay the first token."""
+        progress = self._progress.get(reply)
+        if progress is None:
+            if self._drafter is None or reply.request.suffix.mode == "off":
+                return None
+            progress = self._progress[reply] = _Progress(
+                self._drafter.start(reply.request),
+                told=len(reply.request.prompt),
+                splice=SpliceState() if _may_splice(reply) else None,
+            )
+        if emitted := reply.tokens[progress.told :]:
+            progress.session.advance(
+                progress.draft, progress.checked, emitted, under_load=progress.under_load
+            )
+            progress.told = len(reply.tokens)
+            progress.draft, progress.checked, progress.under_load = Draft(), 0, False
+        return progress
+
+
+def _may_splice(reply: Reply) -> bool:
+    """A spliced token has no log-probability, and ignores any bias against it."""
+    sampling = reply.request.sampling
+    asks_for_logits = sampling.logprobs is not None or bool(sampling.logit_bias)
+    return reply.request.suffix.mode == "splice" and not asks_for_logits
+
+
+def _add_splices(tally: PatternTally, spliced: PatternTally) -> None:
+    # The session takes a splice's last token for the one that a pass gives anyway.
+    tally.passes_saved += spliced.splices
+    tally.hits = max(tally.hits, min(spliced.splices, 1))
+    tally.splices, tally.splice_ms_saved = spliced.splices, spliced.splice_ms_saved
+    tally.audits, tally.disagreements = spliced.audits, spliced.disagreements
+    for reason, count in spliced.misses.items():
+        tally.misses[reason] = tally.misses.get(reason, 0) + count

@@ -1,0 +1,63 @@
+"""The stored KV of phrases, within a size limit."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+_HEAT_HALF_LIFE = 600.0
+
+
+@dataclass
+class Entry:
+    kv: Tensor
+    position: int
+    """Where the first token lay."""
+    context: Tensor
+    """The verifier's vector for the text before the phrase."""
+    stored_at: float
+
+
+@dataclass
+class _Use:
+    last: float
+    before_last: float = -math.inf
+    heat: float = 1.0
+
+    def record(self, now: float) -> None:
+        self.heat = self.heat * 2 ** ((self.last - now) / _HEAT_HALF_LIFE) + 1
+        self.before_last, self.last = self.last, now
+
+    def rank(self) -> tuple[float, float]:
+        """LRU-2, so what was used once goes first; each doubling of heat is worth a half-life."""
+        return self.before_last + _HEAT_HALF_LIFE * math.log2(self.heat), self.last
+
+
+class SplicePool:
+    def __init__(self, capacity_bytes: int) -> None:
+        self.used_bytes = 0
+        self._capacity = capacity_bytes
+        self._entries: dict[Hashable, Entry] = {}
+        self._uses: dict[Hashable, _Use] = {}
+
+    def get(self, key: Hashable, now: float) -> Entry | None:
+        if key in self._uses:
+            self._uses[key].record(now)
+        return self._entries.get(key)
+
+    def put(self, key: Hashable, entry: Entry) -> None:
+        """A refreshed entry keeps its heat."""
+        if entry.kv.nbytes > self._capacity:
+            return
+        use = self._uses.get(key) or _Use(entry.stored_at)
+        if key in self._entries:
+            self._remove(key)
+        while self.used_bytes + entry.kv.nbytes > self._capacity:
+            self._remove(min(self._uses, key=lambda other: self._uses[other].rank()))
+        self._entries[key], self._uses[key] = entry, use
+        self.used_bytes += entry.kv.nbytes
+
+    def _remove(self, key: Hashable) -> None:
+        self.used_bytes -= self._entries.pop(key).kv.nbytes
+        del self._uses[key]
