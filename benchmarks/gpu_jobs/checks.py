@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
@@ -76,8 +76,8 @@ def engine(setting: Setting) -> dict[str, float]:
     return _run_all(setting, named)
 
 
-def _run_all(setting: Setting, named: dict[str, Callable[[], object]]) -> dict[str, float]:
-    failed = []
+def _run_all(setting: Setting, named: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    failed: list[str] = []
     for name, check in named.items():
         try:
             with on_device(setting.device):

@@ -56,8 +56,10 @@ def prefill_attention(setting: Setting) -> Figures:
     print(f"  in use: {in_use}")
     noise = Noise(setting.dtype, setting.device)
     heads = spec.heads, spec.kv_heads, spec.kv_heads
-    qkv = [noise(1, setting.prefill, count, spec.head_dim).transpose(1, 2) for count in heads]
-    sdpa = partial(functional.scaled_dot_product_attention, *qkv, is_causal=True, enable_gqa=True)
+    q, k, v = (noise(1, setting.prefill, count, spec.head_dim).transpose(1, 2) for count in heads)
+    sdpa = partial(
+        functional.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True
+    )
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         return {"prefill_ms": times[in_use], "sdpa_ms": _device_ms(setting, [sdpa])}
 
@@ -203,7 +205,8 @@ def _device_ms(setting: Setting, launches: Sequence[Callable[[], object]]) -> fl
         started = time.perf_counter()
         launches[0]()
         return 1000 * (time.perf_counter() - started)
-    times, count = [], 20
+    times: list[float] = []
+    count = 20
     for _ in range(1 + setting.repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(40_000_000)  # Cycles, in which the host queues every launch.

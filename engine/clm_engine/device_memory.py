@@ -35,6 +35,18 @@ def free_for_pool(backend: Backend, limits: StepLimits) -> int:
     return int((free + warm_up_pool - layer_copy) * _SHARE_OF_FREE_MEMORY)
 
 
+def require_room(backend: Backend, pages: int) -> None:
+    """For a pool whose size the operator has set."""
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info(backend.device)[0]
+    most = free // backend.spec.kv_bytes_per_token(backend.dtype)
+    if pages * PAGE_TOKENS > most:
+        raise ModelError(
+            f"A KV pool of {pages * PAGE_TOKENS:,} tokens does not fit: the GPU has room for "
+            f"{most:,} at most. Set a smaller pool, or leave its size unset."
+        )
+
+
 def _warm_up(backend: Backend, limits: StepLimits) -> int:
     """Run the most tokens and the costliest sampling that a step can have. Returns its pages."""
     total = limits.prefill_alone + limits.running

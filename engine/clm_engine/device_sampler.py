@@ -112,8 +112,8 @@ def _temper_and_truncate(scores: Tensor, rows: Sequence["Row"]) -> None:
 
 def _draw(scores: Tensor, rows: Sequence["Row"]) -> tuple[Tensor, Tensor]:
     """Each row's best score, and its token."""
-    blocks = functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf)
-    blocks = blocks.unflatten(1, (-1, BLOCK))
+    padded = functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf)
+    blocks = padded.view(len(rows), -1, BLOCK)
     count = blocks.shape[1]
     noise = np.zeros((len(rows), count + BLOCK), np.float32)
     for at, row in enumerate(rows):

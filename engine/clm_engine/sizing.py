@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from clm_engine.device_memory import free_for_pool
+from clm_engine.device_memory import free_for_pool, require_room
 from clm_engine.errors import ModelError
 from clm_engine.protocol import EngineConfig
 from clm_engine.scheduler import StepLimits
@@ -36,6 +36,8 @@ def step_limits(backend: Backend, config: EngineConfig) -> StepLimits:
 def pool_pages(backend: Backend, config: EngineConfig) -> int:
     if config.pool_tokens:
         pages = pages_for(config.pool_tokens)
+        if backend.device.type == "cuda":
+            require_room(backend, pages)
     else:
         page_bytes = backend.spec.kv_bytes_per_token(backend.dtype) * PAGE_TOKENS
         most_in_use = config.max_running * pages_for(backend.spec.max_positions)

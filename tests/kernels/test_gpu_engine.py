@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from clm_engine.device_memory import free_for_pool
+from clm_engine.device_memory import free_for_pool, require_room
 from clm_engine.device_sampler import queue_sampling, sample_on_device
 from clm_engine.errors import ModelError
 from clm_engine.protocol import SamplingParams
@@ -102,3 +102,13 @@ def test_gpu_with_no_room_for_a_step_says_what_to_do(monkeypatch):
     backend = ReferenceBackend(tiny_spec(), RandomWeights(tiny_spec()), torch.device("cpu"))
     with pytest.raises(ModelError, match="choose a smaller model"):
         free_for_pool(backend, StepLimits(1, 32, 32))
+
+
+def test_gpu_a_pool_larger_than_free_memory_is_refused_with_the_size_that_fits(monkeypatch):
+    spec = tiny_spec()
+    backend = ReferenceBackend(spec, RandomWeights(spec), torch.device("cpu"))
+    free = 64 * spec.kv_bytes_per_token(backend.dtype)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 0))
+    require_room(backend, 2)
+    with pytest.raises(ModelError, match="room for 64 at most"):
+        require_room(backend, 3)

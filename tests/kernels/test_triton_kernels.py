@@ -84,12 +84,14 @@ def test_triton_attention_is_right_on_both_sides_of_page_and_tile_edges(card):
 
 
 def test_triton_attention_splits_a_long_context_and_merges_in_several_rounds():
-    plan = assert_attends([(4500, 1, 0)], card=Card(16, hopper=True))
+    plan = assert_attends([(4223, 1, 0)], card=Card(16, hopper=True))
     assert plan.part_counts[0] > 32
 
 
 def test_triton_attention_splits_a_chunk_whose_first_tokens_see_nothing_of_the_last_run():
-    plan = assert_attends([(200, 330, 0)], card=Card(16, hopper=True))
+    plan = assert_attends(
+        [(250, 270, 0)], tiny_spec(heads=2, kv_heads=1), card=Card(16, hopper=True)
+    )
     assert any(low >= high for *_, low, high, _ in plan.wide_tasks)
 
 
@@ -97,7 +99,7 @@ def test_triton_attention_splits_a_chunk_whose_first_tokens_see_nothing_of_the_l
 def test_triton_attention_reads_nested_prefixes_once(share):
     system = [(300, 1, 0), (256, 2, 8), (290, 1, 8)]
     document = [(600, 3, 9), (580, 1, 18), (576, 6, 18)]
-    plan = assert_attends([(40, 1, 0), *system, (0, 40, 0), *document], share=share)
+    plan = assert_attends([(40, 1, 0), *system, *document, (0, 40, 0)], share=share)
     readers = [task for task in (*plan.narrow_tasks, *plan.wide_tasks) if task[3] <= 200 < task[4]]
     assert len(readers) == (1 if share else 6)
 

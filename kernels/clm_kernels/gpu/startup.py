@@ -75,7 +75,7 @@ def _failure(name: str, check: Callable[[], None], device: torch.device) -> str:
         return f"The start-up check of {name} DISAGREES with the reference: {error}."
     except DeviceLostError as error:
         raise DeviceLostError(
-            f"The start-up check of {name} crashed the GPU. Select the reference kernels. {error}"
+            f"The start-up check of {name} crashed the GPU. Set CLM_KERNELS=reference. {error}"
         ) from error
     except Exception as error:  # A kernel can fail to compile, link or launch in many ways.
         logger.exception("The start-up check of %s could not run.", name)
