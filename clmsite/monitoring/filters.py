@@ -4,8 +4,8 @@ import json
 from datetime import timedelta
 
 import django_filters as filters
-from django.db.models import F, Q, QuerySet, TextField
-from django.db.models.functions import Cast
+from django.db.models import F, Func, Q, QuerySet, TextField, Value
+from django.db.models.functions import Cast, Replace
 from django.utils import timezone
 
 from clmsite.console.models import Role
@@ -21,6 +21,11 @@ PERIODS = {
     "week": timedelta(days=7),
     "month": timedelta(days=30),
 }
+# In the JSON of every request, so a search for "user" or "content" must not see it.
+MESSAGE_STRUCTURE = [
+    '"content": ',
+    *(f'"role": "{role}"' for role in ("system", "user", "assistant")),
+]
 CACHE_OUTCOMES = {
     "hit": Q(prompt_tokens__gt=0, prompt_tokens__lte=F("cached_tokens") * 2),
     "partial": Q(cached_tokens__gt=0, prompt_tokens__gt=F("cached_tokens") * 2),
@@ -67,9 +72,11 @@ class RequestFilter(filters.FilterSet):  # type: ignore[misc]
         if not has_role(self.request.user, Role.REVIEWER) or by_id.exists():
             return by_id
         as_stored = json.dumps(text, ensure_ascii=False)[1:-1]
-        return records.alias(
-            asked=Cast("messages", TextField()), replied=Cast("replies", TextField())
-        ).filter(Q(asked__icontains=as_stored) | Q(replied__icontains=as_stored))
+        asked: Func = Cast("messages", TextField())
+        for part in MESSAGE_STRUCTURE:
+            asked = Replace(asked, Value(part), output_field=TextField())
+        records = records.alias(asked=asked, replied=Cast("replies", TextField()))
+        return records.filter(Q(asked__icontains=as_stored) | Q(replied__icontains=as_stored))
 
     def by_cache_outcome(self, records: Records, name: str, outcome: str) -> Records:
         return records.filter(CACHE_OUTCOMES[outcome])

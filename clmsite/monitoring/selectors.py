@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from django.db.models import Count, Q, QuerySet, Sum
+from django.db.models import Avg, Count, Q, QuerySet, Sum
 
 from clmsite.monitoring.models import RequestRecord, Status
 
@@ -43,7 +43,7 @@ def traffic_since(start: datetime) -> Traffic:
         answered=Count("first_token_ms"),
         **{name: Sum(name, default=0) for name in counts},
     )
-    middle = totals.pop("answered") // 2
+    answered = totals.pop("answered")
     waits = records.exclude(first_token_ms=None).order_by("first_token_ms")
-    median = waits.values_list("first_token_ms", flat=True)[middle : middle + 1]
-    return Traffic(median_first_token_ms=next(iter(median), None), **totals)
+    middle = waits[max(answered - 1, 0) // 2 : answered // 2 + 1]
+    return Traffic(**totals, **middle.aggregate(median_first_token_ms=Avg("first_token_ms")))

@@ -2,8 +2,9 @@
 
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from asgiref.sync import sync_to_async
 from django.db import Error as DatabaseFailure
@@ -38,6 +39,8 @@ class Caller:
 
 # By key digest, with the time of expiry. Unknown tokens are never kept, so it stays small.
 _callers: dict[str, tuple[float, Caller]] = {}
+# A write can wait for SQLite's lock, and a request must not.
+_writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="key-use")
 
 
 def caller_for(tenant: Tenant, key: ApiKey | None = None) -> Caller:
@@ -88,12 +91,21 @@ def forget_callers() -> None:
 def _look_up(digest: str) -> Caller | None:
     try:
         key = ApiKey.objects.select_related("tenant").filter(digest=digest, revoked=None).first()
-        if key is None:
-            return None
-        now = timezone.now()
-        if key.last_used is None or now - key.last_used > LAST_USED_PRECISION:
-            ApiKey.objects.filter(pk=key.pk).update(last_used=now)
     except DatabaseFailure:
         connection.close()  # The next look-up reconnects.
         raise
+    if key is None:
+        return None
+    now = timezone.now()
+    if key.last_used is None or now - key.last_used > LAST_USED_PRECISION:
+        _writer.submit(_note_use, key.pk, now)
     return caller_for(key.tenant, key)
+
+
+def _note_use(key_id: int, when: datetime) -> None:
+    try:
+        ApiKey.objects.filter(pk=key_id).update(last_used=when)
+    except DatabaseFailure as error:
+        logger.warning("Cannot note the use of a key: %s", error)
+    finally:
+        connection.close()

@@ -29,9 +29,15 @@ def create_tenant(slug: str, *, policy: Policy | None = None, **settings: Any) -
     return tenant
 
 
-@transaction.atomic
 def update_tenant(tenant: Tenant, *, policy: Policy | None = None, **settings: Any) -> Tenant:
     """Apply the changes, and erase the text that the tenant no longer keeps."""
+    tenant = _save_changes(tenant, policy, settings)
+    retention.purge_tenant_text(tenant)  # Outside the transaction: a large log takes a while.
+    return tenant
+
+
+@transaction.atomic
+def _save_changes(tenant: Tenant, policy: Policy | None, settings: dict[str, Any]) -> Tenant:
     tenant = Tenant.objects.select_for_update().get(pk=tenant.pk)
     changes = {name: value for name, value in settings.items() if getattr(tenant, name) != value}
     if policy is not None and policy != tenant.policy:
@@ -44,7 +50,6 @@ def update_tenant(tenant: Tenant, *, policy: Policy | None = None, **settings: A
         setattr(tenant, name, value)
     tenant.full_clean()
     tenant.save()
-    retention.purge_tenant_text(tenant)
     transaction.on_commit(forget_callers)
     return tenant
 

@@ -1,5 +1,5 @@
 import sqlite3
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -10,6 +10,7 @@ from clmsite.tenants import access, services
 from clmsite.tenants.bootstrap import FirstStart, first_start
 from clmsite.tenants.models import ApiKey, Tenant
 from clmsite.tenants.policy import Policy
+from tests.serving import eventually
 
 authenticate = async_to_sync(access.authenticate)
 
@@ -17,7 +18,7 @@ authenticate = async_to_sync(access.authenticate)
 @contextmanager
 def database_away():
     def fail(*arguments):
-        raise OperationalError from sqlite3.OperationalError("disk I/O error")
+        raise OperationalError("disk I/O error")
 
     with connection.execute_wrapper(fail):
         yield
@@ -28,7 +29,15 @@ def test_a_key_names_its_tenant_and_is_stored_only_as_a_hash(tenant):
     assert authenticate(token) == access.caller_for(tenant, key)
     assert token not in str(ApiKey.objects.values().get())
     assert token.startswith(key.prefix)
-    assert ApiKey.objects.get().last_used is not None
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_key_works_during_a_long_write_and_its_use_is_noted_afterwards(tenant):
+    _, token = services.create_key(tenant, "bot")
+    with closing(sqlite3.connect(connection.settings_dict["NAME"])) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert authenticate(token)
+    assert eventually(lambda: ApiKey.objects.get().last_used)
 
 
 @pytest.mark.parametrize("token", ["", "clm-unknown", "密钥", "\x00", "\ud800"])

@@ -43,6 +43,7 @@ def traffic(log):
         ({"before": "2020-01-01T00:00:00Z"}, []),
         ({"q": " warm "}, ["warm"]),
         ({"q": '订单 "48213"'}, ["cold"]),
+        ({"q": "user"}, []),
         ({"q": "0% DONE"}, ["cold"]),
         ({"q": "parcel", "cache": "hit"}, ["warm"]),
     ],
@@ -98,10 +99,12 @@ def test_users_text_stays_text(admin, log):
     assert page.count("&lt;img src=x") == 3
 
 
-def test_the_overview_sums_the_past_day(admin, traffic):
+def test_the_overview_sums_the_past_day(admin, traffic, log):
     summary = admin.get("/").context["traffic"]
     assert (summary.requests, summary.refused, summary.median_first_token_ms) == (3, 0, 50)
     assert summary.hit_rate == pytest.approx(1 / 3)
+    log(first_token_ms=60)
+    assert admin.get("/").context["traffic"].median_first_token_ms == 55
 
 
 def test_the_overview_says_why_a_faster_path_is_not_in_use(admin, monkeypatch):

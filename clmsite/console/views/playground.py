@@ -1,3 +1,4 @@
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import aget_object_or_404, render
 from django.views.decorators.http import require_POST
@@ -19,4 +20,5 @@ def page(request: HttpRequest) -> HttpResponse:
 async def chat(request: HttpRequest) -> HttpResponseBase:
     """A chat completion, as from /v1 with a key of the tenant that `?tenant=` names."""
     tenant = await aget_object_or_404(Tenant, slug=request.GET.get("tenant"))
-    return await complete(caller_for(tenant), request.body, Source.PLAYGROUND)
+    body = request.read(settings.CLM.max_body_bytes + 1)  # Enough for the gateway to refuse it.
+    return await complete(caller_for(tenant), body, Source.PLAYGROUND)
