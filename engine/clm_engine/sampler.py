@@ -131,7 +131,7 @@ def _nucleus_floor(scores: Tensor, top_p: float) -> Tensor:
 def _choose(scores: Tensor, rows: Sequence[Row]) -> Tensor:
     if padding := -scores.shape[1] % BLOCK:
         scores = functional.pad(scores, (0, padding), value=-math.inf)
-    blocks = scores.unflatten(1, (-1, BLOCK))
+    blocks = scores.reshape(len(scores), -1, BLOCK)
     block_scores = blocks.amax(-1)
     finite = block_scores.amax(-1).isfinite()
     count = blocks.shape[1]
