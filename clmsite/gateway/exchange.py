@@ -60,12 +60,13 @@ class Exchange:
         metrics.active_requests.labels(self.caller.tenant_slug).inc()
 
     def submit(self, dispatcher: Dispatcher, request: Request) -> None:
-        self.record.worker = dispatcher.submit(request, self._receive)
+        record, timings = self.record, self.record.timings_ms
+        # Timed first: the worker that this wakes may take the core at once.
+        record.timings_ms = {"gateway": self._elapsed_ms() - sum(timings.values()), **timings}
+        record.worker = dispatcher.submit(request, self._receive, streamed=record.streamed)
         self._dispatcher = dispatcher
         self.choices = [Choice() for _ in range(request.sampling.n)]
         limiter.spend_tokens(self.caller, len(request.prompt))
-        timings = self.record.timings_ms
-        self.record.timings_ms = {"gateway": self._elapsed_ms() - sum(timings.values()), **timings}
 
     def cancel(self) -> None:
         """The client is gone. A worker that has the request still reports how far it came."""

@@ -28,6 +28,8 @@ T = TypeVar("T")
 # Work up to these sizes takes a millisecond or two. More would stall other clients' streams.
 INLINE_BODY_BYTES = 128 * 1024
 INLINE_TOKENIZE_CHARS = 4000
+USUAL_CHARS_PER_TOKEN = 6
+"""A prompt with more than this for each token of the window is first measured cheaply."""
 
 # One thread: the other cores are the engine's, and tokenising takes much memory per character.
 _large_inputs = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prompts")
@@ -46,15 +48,15 @@ async def prepare(
 
     messages = await _call(large, lambda: plain_messages(chat.messages))
     pieces = await _call(large, lambda: model.prompts.render(messages))
-    _refuse_if_hopeless(pieces, model)
     record.conversation = _conversation_hash(caller, chat, messages)
-    if caller.store_text:
-        record.messages = await _call(large, lambda: _stored(chat, messages))
 
     started = time.perf_counter()
     prompt, prediction = await _tokenize(caller, chat, pieces, model)
     record.timings_ms["tokenize"] = (time.perf_counter() - started) * 1000
     record.submitted_tokens = len(prompt)
+    # Only now, so that a text far beyond the window does not fill the log.
+    if caller.store_text:
+        record.messages = await _call(large, lambda: _stored(chat, messages))
 
     request = Request(
         id=record.request_id,
@@ -87,36 +89,29 @@ def _resolve_policy(caller: Caller, chat: ChatRequest) -> Policy:
     return caller.policy.model_copy(update=overrides) if overrides else caller.policy
 
 
-def _most_chars(model: ServedModel) -> int:
-    """No longer text fits the window, whatever its tokens."""
-    return model.info.window * model.prompts.longest_token_chars
-
-
-def _refuse_if_hopeless(pieces: list[Piece], model: ServedModel) -> None:
-    chars = sum(len(piece) for piece in pieces if isinstance(piece, str))
-    if chars > _most_chars(model):
-        raise InvalidRequestError(
-            f"This model's maximum context length is {model.info.window} tokens, reply included. "
-            f"However, your messages have {chars} characters.",
-            "messages",
-            "context_length_exceeded",
-        )
-
-
 async def _tokenize(
     caller: Caller, chat: ChatRequest, pieces: list[Piece], model: ServedModel
 ) -> tuple[list[int], list[int]]:
     """The prompt and the predicted reply."""
     prompts, scope = model.prompts, (caller.cache_identity, chat.cache_salt or "")
+    window = model.info.window
+    usual_chars = window * USUAL_CHARS_PER_TOKEN
+    unseen_chars = prompts.unseen_chars(pieces, scope)
     content = chat.prediction.content if chat.prediction else None
-    predicted = plain_text(content, "prediction.content")[: _most_chars(model)]
+    predicted = plain_text(content, "prediction.content")[: 2 * usual_chars]
 
     def encode() -> tuple[list[int], list[int]]:
+        if unseen_chars > usual_chars and prompts.surely_exceeds(pieces, window):
+            raise InvalidRequestError(
+                f"This model's maximum context length is {window} tokens, reply included. However, "
+                f"your messages have more tokens, in at least {unseen_chars} characters.",
+                "messages",
+                "context_length_exceeded",
+            )
         prediction = prompts.encode_continuation(predicted) if predicted else []
-        return prompts.encode(pieces, scope), prediction[: model.info.window]
+        return prompts.encode(pieces, scope), prediction[:window]
 
-    chars = prompts.unseen_chars(pieces, scope) + len(predicted)
-    return await _call(chars > INLINE_TOKENIZE_CHARS, encode)
+    return await _call(unseen_chars + len(predicted) > INLINE_TOKENIZE_CHARS, encode)
 
 
 def _conversation_hash(caller: Caller, chat: ChatRequest, messages: list[dict[str, Any]]) -> str:

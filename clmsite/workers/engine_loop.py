@@ -13,37 +13,69 @@ from clmsite.workers import wire
 STATS_INTERVAL_SECONDS = 0.25
 
 
+class Outbox:
+    """Holds back outputs that no one is waiting for: a message wakes the web process, which
+    takes a core from the engine."""
+
+    def __init__(self) -> None:
+        self._outputs: list[Output] = []
+        self._urgent = False
+        self._awaited: dict[tuple[str, int], bool] = {}
+        """Choices whose next output is awaited, each with whether all its later ones are too."""
+
+    def expect(self, submit: wire.Submit) -> None:
+        for index in range(submit.request.sampling.n):
+            self._awaited[submit.request.id, index] = submit.streamed
+
+    def add(self, outputs: list[Output]) -> None:
+        self._outputs += outputs
+        for output in outputs:
+            choice = (output.request_id, output.index)
+            self._urgent |= bool(output.finish) or choice in self._awaited
+            if output.finish or (output.token_ids and not self._awaited.get(choice)):
+                self._awaited.pop(choice, None)
+
+    def take(self, everything: bool) -> list[Output]:
+        if not (everything or self._urgent):
+            return []
+        outputs, self._outputs, self._urgent = self._outputs, [], False
+        return outputs
+
+
 def drive(
     engine: Engine, inbox: SimpleQueue[wire.Command], send: Callable[[wire.Progress], None]
 ) -> NoReturn:
+    outbox = Outbox()
     stats_due = 0.0
     while True:
-        outputs = [] if engine.has_work else _obey(engine, inbox.get())
+        if not engine.has_work:
+            _obey(engine, inbox.get(), outbox)
         while not inbox.empty():
-            outputs += _obey(engine, inbox.get())
+            _obey(engine, inbox.get(), outbox)
         if engine.has_work:
-            outputs += engine.step()
+            outbox.add(engine.step())
 
         stats = None
         if not engine.has_work or time.monotonic() >= stats_due:
             stats = engine.stats()
             stats_due = time.monotonic() + STATS_INTERVAL_SECONDS
-        send(wire.Progress(outputs, stats))
+        outputs = outbox.take(everything=stats is not None)
+        if outputs or stats:
+            send(wire.Progress(outputs, stats))
 
 
-def _obey(engine: Engine, command: wire.Command) -> list[Output]:
+def _obey(engine: Engine, command: wire.Command, outbox: Outbox) -> None:
     match command:
         case wire.Submit(request):
             try:
                 engine.add(request)
             except InvalidRequestError as error:
                 refusal = Finish(reason="error", error=str(error))
-                return [
-                    Output(request_id=request.id, index=index, finish=refusal)
-                    for index in range(request.sampling.n)
-                ]
+                for index in range(request.sampling.n):
+                    outbox.add([Output(request_id=request.id, index=index, finish=refusal)])
+            else:
+                outbox.expect(command)
         case wire.Cancel(request_id):
-            return engine.cancel(request_id)
+            outbox.add(engine.cancel(request_id))
         case wire.ApplyManifest(manifest):
             engine.apply_manifest(manifest)
-    return []

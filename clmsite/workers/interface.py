@@ -45,11 +45,12 @@ class Dispatcher(Protocol):
 
     def statuses(self) -> list[WorkerStatus]: ...
 
-    def submit(self, request: Request, deliver: Callable[[Output], None]) -> str:
+    def submit(self, request: Request, deliver: Callable[[Output], None], *, streamed: bool) -> str:
         """Start a request and return the name of its worker, or raise `WorkerUnavailableError`.
 
         `deliver` is called later, on the event loop. Whatever happens to the worker, each choice
-        gets exactly one output with `finish`.
+        gets exactly one output with `finish`. Unless `streamed`, the outputs between the first
+        token and a finish may be delayed.
         """
 
     def cancel(self, request_id: str) -> None:

@@ -54,10 +54,10 @@ class LocalWorker:
     def statuses(self) -> list[WorkerStatus]:
         return [self._status]
 
-    def submit(self, request: Request, deliver: Callable[[Output], None]) -> str:
+    def submit(self, request: Request, deliver: Callable[[Output], None], *, streamed: bool) -> str:
         if self._process is None or self._status.state != "ready":
             raise WorkerUnavailableError
-        self._process.send(wire.Submit(request))
+        self._process.send(wire.Submit(request, streamed))
         if not self._jobs:
             self._last_progress = time.monotonic()
         self._jobs[request.id] = _Job(deliver, set(range(request.sampling.n)))

@@ -22,6 +22,7 @@ class Load(Message):
 
 class Submit(Message):
     request: Request
+    streamed: bool
 
 
 class Cancel(Message):
@@ -39,7 +40,7 @@ class Ready(Message):
 
 
 class Progress(Message):
-    """Sent after every step, so it also shows that the engine is alive."""
+    """Sent several times a second while steps complete, so it shows that the engine is alive."""
 
     outputs: list[Output]
     stats: EngineStats | None

@@ -30,7 +30,7 @@ async def until(probe):
 
 async def finishes(worker, request):
     outputs = []
-    worker.submit(request, outputs.append)
+    worker.submit(request, outputs.append, streamed=False)
     await until(lambda: sum(bool(output.finish) for output in outputs) == request.sampling.n)
     return [output.finish for output in outputs if output.finish]
 
@@ -53,7 +53,7 @@ def test_a_stalled_worker_is_replaced_and_the_new_one_gets_the_manifest(monkeypa
         monkeypatch.setattr(registry, "_dispatcher", worker)
         supervisor = asyncio.create_task(worker.supervise())
         with pytest.raises(WorkerUnavailableError):
-            worker.submit(Request(id="early", prompt=[1]), print)
+            worker.submit(Request(id="early", prompt=[1]), print, streamed=False)
         await until(worker.loaded.is_set)
 
         await asyncio.to_thread(manifest.publish, MANIFEST)

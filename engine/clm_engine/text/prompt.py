@@ -25,6 +25,10 @@ Piece = str | int
 _GUARD = "\ud800"
 _NOTHING = "(?!)"
 
+_SLICE_CHARS = 16_384
+_TOKENS_ADDED_BY_A_CUT = 32
+"""More than cutting a text in two can add to its length."""
+
 
 class PromptBuilder:
     def __init__(self, chat_format: ChatFormat, cache_bytes: int = 32 * 2**20) -> None:
@@ -34,7 +38,6 @@ class PromptBuilder:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True
-        self.longest_token_chars: int = max(map(len, tokenizer.get_vocab()))
 
         self._specials = {
             token.content: (token_id, token)
@@ -43,6 +46,7 @@ class PromptBuilder:
         }
         longest_first = sorted(self._specials, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
+        self._guarded = {text: _GUARD.join(text) + _GUARD for text in self._specials}
         self._openings = {text[:end] for text in self._specials for end in range(1, len(text))}
         self._opening_lengths = {len(opening) for opening in self._openings}
 
@@ -71,6 +75,23 @@ class PromptBuilder:
             if isinstance(piece, str) and self._cache.get((scope, position > 0), piece) is None
         )
 
+    def surely_exceeds(self, pieces: Sequence[Piece], max_tokens: int) -> bool:
+        """Whether the prompt is too long, found without tokenising much beyond `max_tokens`.
+
+        Tokenising takes hundreds of bytes a token, so a huge text must not reach `encode`.
+        """
+        tokens = 0
+        for piece in pieces:
+            if isinstance(piece, int):
+                tokens += 1
+                continue
+            for start in range(0, len(piece), _SLICE_CHARS):
+                tokens += len(self.encode_continuation(piece[start : start + _SLICE_CHARS]))
+                tokens -= _TOKENS_ADDED_BY_A_CUT if start else 0
+                if tokens > max_tokens:
+                    return True
+        return False
+
     def encode(self, pieces: Sequence[Piece], scope: Hashable = "") -> list[int]:
         """Token ids. Work is reused only within a `scope`, such as a tenant."""
         prompt: list[int] = []
@@ -98,7 +119,7 @@ class PromptBuilder:
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, str):
-            text = self._special_text.sub(lambda match: _GUARD.join(match[0]) + _GUARD, value)
+            text = self._special_text.sub(lambda match: self._guarded[match[0]], value)
             # The next message could finish a special token that this one begins.
             visible = text.rstrip()
             if any(visible[-length:] in self._openings for length in self._opening_lengths):

@@ -212,6 +212,14 @@ def test_a_follow_up_tokenises_only_its_new_turn_and_only_for_its_tenant(qwen_fo
     assert builder.encode(follow_up, "acme") == builder.encode(follow_up, "other")
 
 
+def test_a_prompt_is_never_wrongly_called_too_long(family):
+    builder, _ = family
+    pieces = builder.render([user(CORPUS[0] * 600)])
+    length = len(builder.encode(pieces))
+    assert not builder.surely_exceeds(pieces, length)
+    assert builder.surely_exceeds(pieces, length - 200)
+
+
 def test_the_piece_cache_drops_the_least_recently_used_and_stays_in_bounds():
     cache = PieceCache(max_bytes=5000)
     cache.put("", "kept", [1])
