@@ -1,26 +1,34 @@
 """Tokens per pass on unseen conversations, with a whitelist mined from the others.
 
-python benchmarks/suffix_replay.py DATA_FOLDER [--tuning] [--seed N]
+python benchmarks/suffix_replay.py DATA_FOLDER [--tuning] [--seed N] [--logs FILE...] [--timing]
 """
 
 import argparse
 import json
 import random
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from clm_engine.mining.logs import Conversation, read_log
 from clm_engine.mining.miner import mine
-from clm_engine.mining.replay import evaluate
+from clm_engine.mining.replay import evaluate, replay, turns
 from clm_engine.model.files import resolve_model
+from clm_engine.protocol import Request, Whitelist
+from clm_engine.suffix.drafter import Drafter
 
-LOGS = {
-    "coffee": "dialogues_en_coffee.jsonl",
-    "SGD": "dialogues_en_sgd.jsonl",
-    "CrossWOZ": "dialogues_zh_crosswoz.jsonl",
-    "tau2 retail": "agent_tau2_retail.jsonl",
-}
+LOGS = [
+    "dialogues_en_coffee.jsonl",
+    "dialogues_en_sgd.jsonl",
+    "dialogues_zh_crosswoz.jsonl",
+    "agent_tau2_retail.jsonl",
+]
 Groups = list[list[Conversation]]
 
 
@@ -60,6 +68,36 @@ def measure(training: Groups, held_out: Groups, tokenizer: Tokenizer) -> dict[st
     }
 
 
+def time_drafter(training: Groups, held_out: Groups, tokenizer: Tokenizer) -> dict[str, float]:
+    patterns = tuple(candidate.as_pattern() for candidate in mine(flatten(training), tokenizer))
+    end_token = tokenizer.get_vocab_size()
+    drafter = Drafter(tokenizer, end_token)
+    seconds: dict[str, list[float]] = defaultdict(list)
+
+    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*args)
+            seconds[name].append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    timed("set_whitelists", drafter.set_whitelists)({"": Whitelist(patterns=patterns)})
+    seen: list[int] = []
+    for conversation in flatten(held_out):
+        for prompt, reply in turns(conversation, lambda t: tokenizer.encode(t).ids, end_token):
+            session: Any = drafter.start(Request(id="", prompt=prompt))
+            session.propose = timed("propose", session.propose)
+            session.advance = timed("advance", session.advance)
+            replay(session, reply)
+            seen += reply
+    for size in (4000, 32_000) * 20:
+        request = Request(id="", prompt=list(islice(cycle(seen), size)))
+        timed(f"start_{size}", drafter.start)(request)
+    return {f"{name}_median_us": median(times) * 1e6 for name, times in seconds.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -70,13 +108,15 @@ def main() -> None:
         action="store_true",
         help="split the training conversations again, and leave the held-out quarter unread",
     )
+    parser.add_argument("--logs", nargs="+", default=LOGS, help="files in the data folder")
+    parser.add_argument("--timing", action="store_true", help="time the drafter instead")
     args = parser.parse_args()
     tokenizer = Tokenizer.from_file(str(resolve_model(args.model) / "tokenizer.json"))
-    for name, file in LOGS.items():
-        training, held_out = split(load_groups(args.data / file), args.seed)
+    for name in args.logs:
+        training, held_out = split(load_groups(args.data / name), args.seed)
         if args.tuning:
             training, held_out = split(training, args.seed)
-        figures = measure(training, held_out, tokenizer)
+        figures = (time_drafter if args.timing else measure)(training, held_out, tokenizer)
         print(json.dumps({"log": name} | {key: round(x, 3) for key, x in figures.items()}))
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -64,7 +65,7 @@ def _read(
     for start, length, following in zip(starts, lengths, starts[1:], strict=False):
         cuts += [words[start + length - starts[0]][0], words[following - 1 - starts[0]][1]]
     cuts.append(words[-1][1])
-    pieces = [reply[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+    pieces = [reply[start:end] for start, end in pairwise(cuts)]
     shift = max(cuts[0] - _EXAMPLE_MARGIN, 0)
     example = Example(reply[shift : cuts[-1] + _EXAMPLE_MARGIN], cuts[0] - shift, cuts[-1] - shift)
     return tuple(pieces[::2]), pieces[1::2], example

@@ -8,7 +8,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,7 @@ class Corpus:
         self.words: Ints = np.frombuffer(self._words, dtype=np.int32)
         self.conversation: Ints = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         self.copied = np.frombuffer(self._copied, dtype=np.uint8)
-        """1 where the conversation already had this word after the last one, 2 after the last two."""
+        """After how many of the words before it (up to 2) the conversation had this word."""
         self.reply_starts: Ints = np.frombuffer(self._starts, dtype=np.int32)
         self._by_word = np.argsort(self.words, kind="stable").astype(np.int32)
         self._word_ends = np.cumsum(np.bincount(self.words, minlength=len(self._ids)))
@@ -156,5 +156,5 @@ class Corpus:
 
 
 def _runs(words: list[int]) -> Iterable[tuple[int, ...]]:
-    yield from zip(words, words[1:], strict=False)
+    yield from pairwise(words)
     yield from zip(words, words[1:], words[2:], strict=False)

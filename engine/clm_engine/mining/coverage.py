@@ -70,7 +70,7 @@ class Coverage:
         covered = self._covered[runs]
         chances = self._chosen_at_fork[runs] * _TRUST
         known = (chances * covered).max(axis=0)
-        gains = np.maximum(np.maximum.accumulate(chances), known)
+        gains: NDArray[np.float32] = np.maximum(np.maximum.accumulate(chances), known)
         gains[1:] -= gains[:-1].copy()
         gains[0] = 0
         tokens = self._corpus.token_costs[self._corpus.words[positions]]

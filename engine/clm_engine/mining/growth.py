@@ -7,16 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clm_engine.mining.corpus import BREAK, Corpus, Ints
+from clm_engine.mining.repeats import Repeats
 
 MAX_PHRASE_WORDS = 400
 _MAX_PLACEHOLDERS = 8
 _MAX_VALUE_WORDS = 12
-_MAJORITY = 0.5
+_MAJORITY = 0.6
+_VARIED = 0.6
+_COMMONER = 2.5
 _MOSTLY = 0.7
 _NEARLY_ALL = 0.9
 _CLOSING = ".,;:!?)。，；：！？、）"
 _SAMPLE = 200
-_DATA = re.compile(r"^[A-Z].|[\d_@]")
+_DATA = re.compile(r"^[A-Z]\w|[\d_@]")
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,42 @@ class Span:
 
 
 class Grower:
-    def __init__(self, corpus: Corpus, usable: NDArray[np.bool_], min_conversations: int) -> None:
+    def __init__(
+        self, corpus: Corpus, repeats: Repeats, usable: NDArray[np.bool_], min_conversations: int
+    ) -> None:
         self._corpus = corpus
+        self._repeats = repeats
         self._words = np.where(usable, corpus.words, np.int32(BREAK))
         self._min_conversations = min_conversations
         self._is_data = np.array([bool(_DATA.search(word)) for word in corpus.spelling])
 
-    def grow(self, span: Span) -> Span:
+    def grow(self, run: Span) -> Span:
+        """`run` has one literal. If it is one filling of a commoner phrase, that is the result."""
+        if (core := self._core(run)) is not None:
+            general = self._extend(core)
+            if (
+                len(general.lengths) > 1
+                and len(general.starts) >= _COMMONER * len(run.starts)
+                and sum(general.lengths) >= _MAJORITY * run.lengths[0]
+                and np.isin(run.beyond(1), general.beyond(1)).mean() >= _MOSTLY
+            ):
+                return general
+        return self._extend(run)
+
+    def _core(self, run: Span) -> Span | None:
+        """The longest stretch of the run that is much commoner than the whole."""
+        positions, _ = run.positions()
+        least = _COMMONER * len(run.starts)
+        common = self._repeats.frequency[self._repeats.run_ids[2, positions[2:]]] >= least
+        edges = np.flatnonzero(np.diff(common, prepend=False, append=False)).reshape(-1, 2)
+        if not len(edges):
+            return None
+        first, end = edges[np.argmax(edges[:, 1] - edges[:, 0])]
+        words = self._words[positions[first : end + 2]].tolist()
+        starts = self._corpus.find(words)
+        return Span(starts[:, None], (len(words),)) if len(starts) >= least else None
+
+    def _extend(self, span: Span) -> Span:
         for direction in (1, -1):
             span = self._lengthen(span, direction, _NEARLY_ALL)
             while len(span.lengths) <= _MAX_PLACEHOLDERS:
@@ -119,9 +151,7 @@ class Grower:
     def _varies(self, ahead: Ints, gaps: NDArray[np.intp]) -> bool:
         """The values must differ at both ends, or part of the literal would be taken for one."""
         ends = (ahead[:, 0], ahead[np.arange(len(gaps)), gaps - 1])
-        return all(
-            np.count_nonzero(end == np.sort(end)[len(end) // 2]) < 0.8 * len(end) for end in ends
-        )
+        return all(np.unique_counts(end).counts.max() < _VARIED * len(end) for end in ends)
 
     def _trim(self, span: Span) -> Span:
         """A phrase does not open with the punctuation that closes the one before it."""

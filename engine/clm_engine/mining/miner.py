@@ -51,7 +51,7 @@ def mine(
         for literal in template.literals:
             coverage.cover_text(literal)
 
-    grower = Grower(corpus, usable, limits.min_conversations)
+    grower = Grower(corpus, repeats, usable, limits.min_conversations)
     judge = _Judge(corpus, coverage, tokenizer, limits, banned)
     shortlist, refusals, report_choice = Shortlist(limits), 0, report.stage(0.6, 1)
     for run in best_runs(corpus, repeats, coverage):

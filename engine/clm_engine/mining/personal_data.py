@@ -24,7 +24,9 @@ _KINDS = {
         rf"|\d{{3}}-\d\d-\d{{4}}){_END}"
     ),
     "bank_account": rf"{_START}[A-Z]{{2}}\d\d(?: ?[A-Z0-9]{{4}}){{3,7}}(?: ?\d{{1,3}})?{_END}",
-    "payment_card": rf"{_START}[2-6]\d{{3}}(?:[ -]?\d){{9,15}}{_END}|(?i:ending (?:in|with)) \d{{4}}",
+    "payment_card": (
+        rf"{_START}[2-6]\d{{3}}(?:[ -]?\d){{9,15}}{_END}|(?i:ending (?:in|with)) \d{{4}}"
+    ),
     "ip_address": rf"{_START}{_OCTET}(?:\.{_OCTET}){{3}}{_END}",
     "phone": rf"{_START}(?:{'|'.join(_PHONES)}){_END}",
     "address": (

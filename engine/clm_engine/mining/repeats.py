@@ -65,7 +65,7 @@ def find_repeats(
             lead.append(_lead(level))
             worth = _WORTH_IF_COPIED[corpus.copied[ends]]
             fresh.append(np.bincount(level.ids, worth) / level.counts)
-            frequency.append(level.counts)
+            frequency.append(level.counts.astype(np.float64))
         longer = _lengthen(corpus, words, level.starts, level.ids, length + 1, min_conversations)
         keep = ~_same_word_before(level, words)
         if length < MAX_WORDS:
@@ -74,10 +74,15 @@ def find_repeats(
         maximal.append(np.stack([level.first[keep], lengths, level.counts[keep]]))
         level = longer
         step(length / MAX_WORDS)
+    starts, lengths, counts = np.concatenate(maximal, axis=1).astype(np.int32)
     return Repeats(
-        run_ids,
-        *(np.concatenate(column).astype(np.float32) for column in (lead, fresh, frequency)),
-        *np.concatenate(maximal, axis=1).astype(np.int32),
+        run_ids=run_ids,
+        lead=np.concatenate(lead, dtype=np.float32),
+        fresh=np.concatenate(fresh, dtype=np.float32),
+        frequency=np.concatenate(frequency, dtype=np.float32),
+        starts=starts,
+        lengths=lengths,
+        counts=counts,
     )
 
 

@@ -12,7 +12,7 @@ from clm_engine.protocol import DraftTally, Pattern, PatternTally, Request, Suff
 from clm_engine.suffix.drafter import Draft, Drafter, DraftSession
 
 MAX_DRAFT = 16
-MIN_CHANCE = 0.1
+MIN_CHANCE = 0.05
 """Stands for the engine's measured cost of one more row in a pass."""
 
 

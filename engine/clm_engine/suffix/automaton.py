@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from clm_engine.suffix.phrases import Phrase
 
 REPLY_START = -2
+_OPENING_TOKENS = 12
 
 
 class Automaton:
@@ -22,11 +23,13 @@ class Automaton:
         """The state of the longest suffix that also occurs elsewhere."""
         ends = []
         for phrase in phrases:
+            # Past its opening, a phrase is the same with and without a space before it.
+            tokens = phrase.tokens[:_OPENING_TOKENS] if phrase.after_space else phrase.tokens
             state = 0 if phrase.after_space else self._extend(0, REPLY_START)
-            for token in phrase.tokens:
+            for token in tokens:
                 state = self._extend(state, token)
                 ends.append((state, 1.0, phrase))
-            if phrase.closes_sentence:
+            if phrase.closes_sentence and len(tokens) == len(phrase.tokens):
                 ends.append((self._extend(state, end_token), 0.5, phrase))
         self.weight = [0.0] * len(self.edges)
         """How often the phrases pass through the state."""

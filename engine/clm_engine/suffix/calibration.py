@@ -10,6 +10,8 @@ LONG_MATCH = 16
 LENGTH_BANDS = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, 6, 7, 7, 7, 7, 7, 8)
 """By match length, up to LONG_MATCH."""
 
+CHANCE_BANDS = 25
+
 _PRIOR_WEIGHT = 8
 _MEMORY = 400
 
@@ -77,6 +79,17 @@ class Rates(dict[tuple[int, int, int], Rate]):
 
     def __missing__(self, key: tuple[int, int, int]) -> Rate:
         self[key] = rate = Rate(self._prior(*key))
+        return rate
+
+
+class Outcomes(dict[tuple[str, int], Rate]):
+    """How the guesses that were chosen fared, by source and by the chance that was claimed.
+
+    Taking the best of several guesses, and adding up those that agree, both overstate it.
+    """
+
+    def __missing__(self, key: tuple[str, int]) -> Rate:
+        self[key] = rate = Rate((key[1] + 0.5) / CHANCE_BANDS)
         return rate
 
 

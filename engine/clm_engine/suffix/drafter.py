@@ -1,6 +1,5 @@
 """Proposes the tokens that a reply is likely to go on with, for the model to check."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from tokenizers import Tokenizer
 
 from clm_engine.protocol import Pattern, Request, Whitelist
 from clm_engine.suffix.automaton import Automaton
-from clm_engine.suffix.calibration import Rates, TokenKinds, match_prior, prediction_prior
+from clm_engine.suffix.calibration import Outcomes, Rates, TokenKinds, match_prior, prediction_prior
 from clm_engine.suffix.pattern_source import PatternSource
 from clm_engine.suffix.phrases import tokenize_patterns
 from clm_engine.suffix.recent import RecentReplies
@@ -31,6 +30,14 @@ class _Approved:
     trie: PhraseTrie
 
 
+class _Learned:
+    def __init__(self) -> None:
+        self.context = Rates(match_prior)
+        self.prediction = Rates(prediction_prior)
+        self.recent = Rates(match_prior)
+        self.outcomes = Outcomes()
+
+
 class Drafter:
     """Used from one thread, except that `set_whitelists` may run on another."""
 
@@ -39,7 +46,7 @@ class Drafter:
         self._end_token = end_token
         self._kinds = TokenKinds(tokenizer, end_token)
         self._approved: dict[str, _Approved] = {}
-        self._rates: OrderedDict[str, dict[str, Rates]] = OrderedDict()
+        self._learned: dict[str, _Learned] = {}
         self._recent = RecentReplies(end_token)
 
     def set_whitelists(self, whitelists: Mapping[str, Whitelist]) -> None:
@@ -63,37 +70,35 @@ class Drafter:
 
     def start(self, request: Request) -> DraftSession:
         """A session for one choice. With suffix mode `off` it never drafts."""
-        end, options = self._end_token, request.suffix
+        end, options, kinds = self._end_token, request.suffix, self._kinds
+        learned = self._learned_for(request.tenant)
         if options.mode == "off":
-            return DraftSession(
-                sources=(), context=None, tracker=None, end_token=end, remember=None
-            )
-        rates = self._rates_of(request.tenant)
+            return DraftSession(end_token=end, outcomes=learned.outcomes)
         context = TokenIndex(request.prompt, end)
-        sources: list[Source[Any]] = [CopySource("context", context, rates["context"], self._kinds)]
+        sources: list[Source[Any]] = [CopySource("context", context, learned.context, kinds)]
         tracker = remember = None
         if approved := self._approved.get(request.tenant):
             sources.append(approved.source)
             tracker = PhraseTracker(approved.trie)
         if options.prediction:
             index = TokenIndex((*options.prediction, end), end)
-            sources.append(PredictionSource("prediction", index, rates["prediction"], self._kinds))
+            sources.append(PredictionSource("prediction", index, learned.prediction, kinds))
         if options.recent_replies:
             remember = partial(self._recent.add, request.tenant, request.cache_salt)
             if recent := self._recent.get(request.tenant, request.cache_salt):
-                sources.append(CopySource("recent", recent, rates["recent"], self._kinds))
+                sources.append(CopySource("recent", recent, learned.recent, kinds))
         return DraftSession(
-            sources=sources, context=context, tracker=tracker, end_token=end, remember=remember
+            end_token=end,
+            outcomes=learned.outcomes,
+            sources=sources,
+            context=context,
+            tracker=tracker,
+            remember=remember,
         )
 
-    def _rates_of(self, tenant: str) -> dict[str, Rates]:
-        if tenant not in self._rates:
-            self._rates[tenant] = {
-                "context": Rates(match_prior),
-                "prediction": Rates(prediction_prior),
-                "recent": Rates(match_prior),
-            }
-            if len(self._rates) > MAX_CALIBRATED_TENANTS:
-                self._rates.popitem(last=False)
-        self._rates.move_to_end(tenant)
-        return self._rates[tenant]
+    def _learned_for(self, tenant: str) -> _Learned:
+        """The tenant that has been idle longest starts afresh when there are too many."""
+        self._learned[tenant] = learned = self._learned.pop(tenant, None) or _Learned()
+        if len(self._learned) > MAX_CALIBRATED_TENANTS:
+            del self._learned[next(iter(self._learned))]
+        return learned

@@ -1,8 +1,9 @@
 """Approved patterns as token sequences."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tokenizers import Tokenizer
 
@@ -36,35 +37,49 @@ class Phrase:
 
 def tokenize_patterns(patterns: Sequence[Pattern], tokenizer: Tokenizer) -> list[Phrase]:
     """Each variant twice, since a space before a word changes its tokens."""
-    forms = [
-        (pattern, variant, after_space, _literals(template, after_space))
-        for pattern in patterns
-        for variant, template in _templates(pattern)
-        for after_space in (False, True)
-        if not after_space or template.literals[0][:1].strip()
-    ]
-    # One at a time: the batch call wakes a thread pool that competes with the model's threads.
-    encodings = {
-        literal: tokenizer.encode(literal, add_special_tokens=False)
-        for literal in {literal for form in forms for literal in form[-1]}
-    }
+    encode = _literal_encoder(tokenizer)
+    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     phrases = []
-    for pattern, variant, after_space, literals in forms:
-        tokens: list[int] = []
-        begun_at = size = 0
-        for literal in literals:
-            encoding = encodings[literal]
-            for count, (_, end) in enumerate(() if begun_at else encoding.offsets, len(tokens) + 1):
-                if count >= _BEGUN_TOKENS and size + len(literal[:end].encode()) >= _BEGUN_BYTES:
-                    begun_at = count
+    for pattern in patterns:
+        for variant, template in _templates(pattern):
+            for after_space in (False, True) if template.literals[0][:1].strip() else (False,):
+                literals = _literals(template, after_space)
+                tokens = [token for text in literals for token in (*encode(text), PLACEHOLDER)][:-1]
+                # A splice would turn such text into a control token.
+                if not special.isdisjoint(tokens):
+                    logger.warning("Pattern %s is left out: it has a special token.", pattern.id)
                     break
-            size += len(literal.encode())
-            tokens += [*encoding.ids, PLACEHOLDER]
-        tokens.pop()
-        closes = literals[-1].endswith(_SENTENCE_ENDS)
-        begun_at = begun_at or len(tokens)
-        phrases.append(Phrase(pattern, variant, tuple(tokens), after_space, closes, begun_at))
+                closes = literals[-1].endswith(_SENTENCE_ENDS)
+                begun_at = _begun_at(tokens, tokenizer)
+                phrases.append(
+                    Phrase(pattern, variant, tuple(tokens), after_space, closes, begun_at)
+                )
     return phrases
+
+
+def _literal_encoder(tokenizer: Tokenizer) -> Callable[[str], list[int]]:
+    """Tokenises text as it would be in the middle of a reply."""
+
+    # One text at a time: the batch call wakes a thread pool that competes with the model's.
+    def encode(text: str) -> list[int]:
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
+    # SentencePiece puts a space before a text. A newline, which never merges there, takes it.
+    opening = encode("\n")
+    if len(opening) == 1:
+        return cache(encode)
+    return cache(lambda text: encode("\n" + text)[len(opening) :])
+
+
+def _begun_at(tokens: list[int], tokenizer: Tokenizer) -> int:
+    size = 0
+    for count, token in enumerate(tokens, 1):
+        # A byte-level vocabulary spells each byte as one character.
+        size += 0 if token == PLACEHOLDER else len(tokenizer.id_to_token(token))
+        if count >= _BEGUN_TOKENS and size >= _BEGUN_BYTES:
+            return count
+    return len(tokens)
 
 
 def _templates(pattern: Pattern) -> Iterator[tuple[int, Template]]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from clm_engine.protocol import DraftTally, PatternTally
-from clm_engine.suffix.calibration import LONG_MATCH
+from clm_engine.suffix.calibration import CHANCE_BANDS, LONG_MATCH, Outcomes, Rate
 from clm_engine.suffix.sources import Source
 from clm_engine.suffix.token_index import TokenIndex
 from clm_engine.suffix.tracker import PhraseAhead, PhraseTracker
 
-MIN_CHANCE = 0.03
+MIN_CHANCE = 0.05
 """A draft ends where its chance falls below this."""
+_HEADER_TOKENS = 3
+"""The chat template's last tokens are kept with a reply, so that its opening can be matched."""
 
 
 @dataclass(slots=True)
@@ -30,12 +32,14 @@ class DraftSession:
     def __init__(
         self,
         *,
-        sources: Sequence[Source[Any]],
-        context: TokenIndex | None,
-        tracker: PhraseTracker | None,
         end_token: int,
-        remember: Callable[[list[int]], None] | None,
+        outcomes: Outcomes,
+        sources: Sequence[Source[Any]] = (),
+        context: TokenIndex | None = None,
+        tracker: PhraseTracker | None = None,
+        remember: Callable[[list[int]], None] | None = None,
     ) -> None:
+        self._outcomes = outcomes
         self._sources = sources
         self._context = context
         self._tracker = tracker
@@ -61,8 +65,10 @@ class DraftSession:
             if draft.tokens:
                 history.append(draft.tokens[-1])
                 places = self._step(places)
-            token, next_chance, origin = self._best_guess(places)
-            chance *= next_chance
+            if (guess := self._best_guess(places)) is None:
+                break
+            token, rate, origin = guess
+            chance *= rate.chance
             if chance < MIN_CHANCE:
                 break
             draft.tokens.append(token)
@@ -77,26 +83,26 @@ class DraftSession:
         history = self._history
         return [source.step(places[i], history) for i, source in enumerate(self._sources)]
 
-    def _best_guess(self, places: list[Any]) -> tuple[int, float, tuple[str, str]]:
+    def _best_guess(self, places: list[Any]) -> tuple[int, Rate, tuple[str, str]] | None:
         """Weighs the guesses as odds: those that agree add up, and the rest count against them."""
-        best_token, best_odds, all_odds, origin, claim = -1, 0.0, 1.0, ("", ""), 0.0
+        odds: dict[int, float] = {}
+        claims: dict[int, tuple[float, tuple[str, str]]] = {}
+        best, total = -1, 1.0
         for i, source in enumerate(self._sources):
-            guess = source.guess(places[i])
-            if guess is None:
+            if (guess := source.guess(places[i])) is None:
                 continue
             token, chance, pattern_id = guess
-            odds = chance / (1.001 - chance)
-            all_odds += odds
-            if token == best_token:
-                best_odds += odds
-                if chance + source.claim <= claim:
-                    continue
-            elif odds > best_odds:
-                best_token, best_odds = token, odds
-            else:
-                continue
-            origin, claim = (source.name, pattern_id), chance + source.claim
-        return best_token, best_odds / all_odds, origin
+            if token not in claims or chance + source.claim > claims[token][0]:
+                claims[token] = chance + source.claim, (source.name, pattern_id)
+            weight = chance / (1.001 - chance)
+            total += weight
+            odds[token] = odds.get(token, 0.0) + weight
+            if best < 0 or odds[token] > odds[best]:
+                best = token
+        if best < 0:
+            return None
+        origin = claims[best][1]
+        return best, self._outcomes[origin[0], int(odds[best] / total * CHANCE_BANDS)], origin
 
     def advance(
         self, draft: Draft, checked: int, emitted: Sequence[int], *, under_load: bool = False
@@ -107,6 +113,8 @@ class DraftSession:
         """
         self._credit(draft, checked, emitted, under_load)
         for token in emitted:
+            if guess := self._best_guess(self._places):
+                guess[1].observe(guess[0] == token)
             for source, place in zip(self._sources, self._places, strict=True):
                 source.learn(place, token)
             self._history.append(token)
@@ -149,7 +157,7 @@ class DraftSession:
             reply = self._history[self._reply_start :]
             self._count_phrases(cut_short=reply[-1:] != [self._end_token])
             if self._remember is not None and reply:
-                self._remember(reply)
+                self._remember(self._history[self._reply_start - _HEADER_TOKENS :])
         return dict(self._drafts), dict(self._patterns)
 
     def _count_phrases(self, cut_short: bool) -> None:
