@@ -15,7 +15,6 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -69,13 +68,13 @@ def main() -> None:
     args = parser.parse_args()
     tokenizer_file = resolve_model(args.model) / "tokenizer.json"
     for exchanges in args.exchanges:
-        # A process for each size, so that each has a peak of its own.
+        # A process for each step, so that the peak is that of mining alone.
         with (
             tempfile.TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+            ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
         ):
             log = Path(folder) / "log.jsonl"
-            write_log(args.data / "dialogues_en_sgd.jsonl", log, exchanges)
+            pool.submit(write_log, args.data / "dialogues_en_sgd.jsonl", log, exchanges).result()
             figures = pool.submit(measure, log, tokenizer_file).result()
         print(json.dumps({"exchanges": exchanges, **figures}), flush=True)
 

@@ -198,7 +198,8 @@ def _text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise LogError(f"{what} must be text.")
     # A logger that cuts text at a length can leave half of an emoji, which no tokenizer accepts.
-    return value.encode(errors="replace").decode()
+    # PostgreSQL cannot store a NUL.
+    return value.replace("\0", "").encode(errors="replace").decode()
 
 
 def _tool_calls(calls: Any, what: str) -> Iterator[str]:

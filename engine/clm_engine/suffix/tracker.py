@@ -139,10 +139,15 @@ class PhraseTracker:
         """
         unfinished = {*self._open.values(), *(start for start, _ in self._in_value.values())}
         said_until = 0
+        ends: dict[str, int] = {}
         for (pattern_id, start), (end, completed) in sorted(
             self._attempts.items(), key=lambda item: (item[0][1], not item[1][1])
         ):
             if completed:
+                # One variant may lie inside another.
+                if start < ends.get(pattern_id, 0):
+                    continue
+                ends[pattern_id] = end
                 said_until = max(said_until, end)
             elif end <= said_until or (cut_short and start in unfinished):
                 continue

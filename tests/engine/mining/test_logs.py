@@ -72,8 +72,8 @@ def test_equal_lines_without_a_session_are_separate_conversations():
     assert len(from_records([chat("a", "b")] * 3)) == 3
 
 
-def test_half_an_emoji_does_not_spoil_a_log():
-    assert read('{"user": "a", "bot": "b\\ud83d"}')[0].replies == ["b?"]
+def test_half_an_emoji_or_a_nul_does_not_spoil_a_log():
+    assert read('{"user": "a", "bot": "b\\u0000\\ud83d"}')[0].replies == ["b?"]
 
 
 @pytest.mark.parametrize(

@@ -186,6 +186,10 @@ class TestAccounts:
         said = say(drafter_with(shipped=SHIPPED), SHIPPED.format(order_id="A-17"))
         assert (said.patterns["shipped"].hits, said.patterns["shipped"].misses) == (1, {})
 
+    def test_variants_that_overlap_are_one_hit(self):
+        said = say(drafter_with(closing=(CLOSING, "I can help you with today?")), CLOSING)
+        assert said.patterns["closing"].hits == 1
+
     def test_leaving_a_phrase_is_a_miss(self):
         tally = say(drafter_with(closing=CLOSING), "Is there anything else to eat?").patterns
         assert (tally["closing"].hits, tally["closing"].misses) == (0, {"diverged": 1})
