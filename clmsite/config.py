@@ -25,6 +25,7 @@ class Config(BaseSettings):
 
     data_dir: Path = Field(default_factory=lambda: user_data_path("clm", appauthor=False))
     database_url: Secret = None
+    patterns_dir: Path | None = None
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     dtype: DType = "bfloat16"

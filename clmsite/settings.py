@@ -1,6 +1,7 @@
 """Django's settings. What an operator may change is in `clmsite.config`."""
 
 from datetime import timedelta
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,9 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = CLM.max_body_bytes
 INSTALLED_APPS = [
     "clmsite.console",
     "clmsite.gateway",
+    "clmsite.jobs",
     "clmsite.monitoring",
+    "clmsite.patterns",
     "clmsite.tenants",
     "clmsite.workers",
     "django.contrib.auth",
@@ -99,7 +102,10 @@ TEMPLATES = [
 ]
 FORM_RENDERER = "clmsite.console.rendering.ConsoleRenderer"
 STATIC_URL = "/static/"
-STATICFILES_DIRS = [FRONTEND_DIR / "static"]
+STATICFILES_DIRS = [
+    FRONTEND_DIR / "static",
+    ("vendor/plotly", Path(str(distribution("plotly").locate_file("plotly/package_data")))),
+]
 STATICFILES_FINDERS = ["django.contrib.staticfiles.finders.FileSystemFinder"]
 SERVESTATIC_USE_FINDERS = True
 
@@ -152,6 +158,11 @@ SPECTACULAR_SETTINGS = {
     "SERVE_PERMISSIONS": ["clmsite.console.roles.IsViewer"],
     "SERVE_INCLUDE_SCHEMA": False,
     "COMPONENT_SPLIT_REQUEST": True,
+    "ENUM_NAME_OVERRIDES": {
+        "ChangeActionEnum": "clmsite.patterns.models.Action",
+        "PatternStatusEnum": "clmsite.patterns.models.Status",
+        "RequestStatusEnum": "clmsite.monitoring.models.Status",
+    },
 }
 
 LOGGING = {

@@ -5,7 +5,9 @@ from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import DefaultRouter
 
 from clmsite.console.api import ApiRootView
+from clmsite.jobs.api import JobViewSet, RunViewSet
 from clmsite.monitoring.api import RequestViewSet
+from clmsite.patterns.api import routes as pattern_routes
 from clmsite.tenants.api import ApiKeyViewSet, TenantViewSet
 
 api = DefaultRouter()
@@ -14,11 +16,16 @@ api.APIRootView = ApiRootView
 api.register("requests", RequestViewSet, basename="request")
 api.register("tenants", TenantViewSet, basename="tenant")
 api.register("keys", ApiKeyViewSet, basename="key")
+api.register("jobs", JobViewSet, basename="job")
+api.register("runs", RunViewSet, basename="run")
+pattern_routes.register(api)
 
 urlpatterns = [
     path("", include("clmsite.console.urls")),
     path("", include("clmsite.tenants.urls")),
     path("requests/", include("clmsite.monitoring.urls")),
+    path("patterns/", include("clmsite.patterns.urls")),
+    path("jobs/", include("clmsite.jobs.urls")),
     path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),
     path("api/", include((api.urls, "api"))),
 ]

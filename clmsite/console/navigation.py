@@ -19,6 +19,8 @@ NAVIGATION = [
     NavItem("Overview", "home", "home"),
     NavItem("Requests", "requests:list", "list-details"),
     NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),
+    NavItem("Patterns", "patterns:home", "quote"),
+    NavItem("Jobs", "jobs:list", "clock"),
     NavItem("Tenants", "tenants:list", "building"),
     NavItem("API keys", "keys:list", "key", Role.ADMIN),
     NavItem("Users", "users:list", "users", Role.ADMIN),

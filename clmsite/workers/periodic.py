@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from django.db import connection
 
+from clmsite.jobs.local import run_waiting
 from clmsite.monitoring.retention import purge_expired_text
+from clmsite.patterns import learning, rollups, watching, whitelist
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,11 @@ class PeriodicJob:
 
 JOBS = [
     PeriodicJob(purge_expired_text, pause_seconds=600),
+    PeriodicJob(whitelist.deliver, pause_seconds=1),
+    PeriodicJob(watching.check_files, pause_seconds=1),
+    PeriodicJob(rollups.roll_up, pause_seconds=5),
+    PeriodicJob(learning.learn_if_missing, pause_seconds=300),
+    PeriodicJob(run_waiting, pause_seconds=1),
 ]
 
 

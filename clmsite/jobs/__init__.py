@@ -1,0 +1,1 @@
+"""Background work: schedules, a queue of runs, their progress and their errors."""

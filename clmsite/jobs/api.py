@@ -1,0 +1,83 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema, extend_schema_field
+from rest_framework import mixins, serializers, status, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from clmsite.console.roles import IsAdminOrReadOnly, IsReviewer, IsReviewerOrReadOnly
+from clmsite.jobs import selectors, services
+from clmsite.jobs.models import Run, Schedule
+
+
+class RunSerializer(serializers.ModelSerializer[Run]):
+    tenant = serializers.CharField(source="tenant.slug")
+
+    class Meta:
+        model = Run
+        fields = [
+            *("id", "kind", "tenant", "reason", "state", "stage", "progress"),
+            *("summary", "error", "created", "started", "finished"),
+        ]
+
+
+class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
+    last_run = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Schedule
+        fields = ["kind", "enabled", "frequency", "weekday", "at", "next_run", "last_run"]
+
+    @extend_schema_field(RunSerializer(allow_null=True))
+    def get_last_run(self, schedule: Schedule) -> dict[str, Any] | None:
+        run = selectors.last_run(schedule.kind)
+        return RunSerializer(run).data if run else None
+
+    def update(self, instance: Schedule, validated_data: dict[str, Any]) -> Schedule:
+        return services.update_schedule(instance, **validated_data)
+
+
+class JobViewSet(mixins.UpdateModelMixin, viewsets.ReadOnlyModelViewSet[Schedule]):
+    """Jobs that have a schedule. Times are in UTC, and Monday is weekday 0."""
+
+    queryset = Schedule.objects.none()
+    serializer_class = ScheduleSerializer
+    permission_classes = [IsAdminOrReadOnly]
+    pagination_class = None
+    lookup_field = "kind"
+    http_method_names = ["get", "post", "patch", "head", "options"]
+
+    def get_queryset(self) -> QuerySet[Schedule]:
+        return Schedule.objects.filter(pk__in=[schedule.pk for schedule in services.schedules()])
+
+    @extend_schema(request=None, responses={202: RunSerializer(many=True)})
+    @action(detail=True, methods=["post"], permission_classes=[IsReviewer])
+    def run(self, request: Request, kind: str) -> Response:
+        """Queue one run for each tenant."""
+        runs = services.enqueue_for_all(self.get_object().kind, f"Started by {request.user}")
+        return Response(RunSerializer(runs, many=True).data, status.HTTP_202_ACCEPTED)
+
+
+class RunFilter(filters.FilterSet):  # type: ignore[misc]
+    tenant = filters.CharFilter("tenant__slug")
+
+    class Meta:
+        model = Run
+        fields = ["kind", "state"]
+
+
+class RunViewSet(viewsets.ReadOnlyModelViewSet[Run]):
+    """Runs of jobs, newest first."""
+
+    queryset = selectors.runs()
+    serializer_class = RunSerializer
+    permission_classes = [IsReviewerOrReadOnly]
+    filterset_class = RunFilter
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def stop(self, request: Request, pk: str) -> Response:
+        return Response(RunSerializer(services.stop(self.get_object())).data)

@@ -1,0 +1,128 @@
+import calendar
+from datetime import UTC, datetime, time, timedelta
+from pathlib import Path
+
+from django.conf import settings
+from django.db import models
+from django.db.models.signals import post_delete
+from django.dispatch import receiver
+from django.urls import reverse
+
+from clmsite.jobs.kinds import KINDS, JobKind
+from clmsite.tenants.models import Tenant
+
+
+class Frequency(models.TextChoices):
+    HOURLY = "hourly"
+    DAILY = "daily"
+    WEEKLY = "weekly"
+
+
+class Schedule(models.Model):
+    """When a kind of job runs by itself, once for each tenant."""
+
+    kind = models.CharField(max_length=32, unique=True, editable=False)
+    enabled = models.BooleanField("run automatically", default=True)
+    frequency = models.CharField(max_length=16, choices=Frequency, default=Frequency.WEEKLY)
+    weekday = models.PositiveSmallIntegerField(
+        choices=list(enumerate(calendar.day_name)), default=calendar.SUNDAY
+    )
+    at = models.TimeField(
+        "time (UTC)", default=time(3), help_text="An hourly job uses only the minutes."
+    )
+    next_run = models.DateTimeField(null=True, editable=False)
+
+    class Meta:
+        ordering = ["kind"]
+
+    def __str__(self) -> str:
+        if self.frequency == Frequency.HOURLY:
+            return f"Every hour at :{self.at:%M}"
+        days = "day" if self.frequency == Frequency.DAILY else self.get_weekday_display()
+        return f"Every {days} at {self.at:%H:%M} UTC"
+
+    @property
+    def job(self) -> JobKind:
+        return KINDS[self.kind]
+
+    def first_after(self, moment: datetime) -> datetime | None:
+        if not self.enabled:
+            return None
+        moment = moment.astimezone(UTC)
+        first = moment.replace(hour=self.at.hour, minute=self.at.minute, second=0, microsecond=0)
+        first += timedelta(days=self.weekday - moment.weekday())
+        period = timedelta(hours={"hourly": 1, "daily": 24, "weekly": 168}[self.frequency])
+        return first + ((moment - first) // period + 1) * period
+
+
+class State(models.TextChoices):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+UNFINISHED = (State.QUEUED, State.RUNNING)
+
+
+class Run(models.Model):
+    kind = models.CharField(max_length=32)
+    tenant = models.ForeignKey(Tenant, on_delete=models.CASCADE, related_name="runs")
+    reason = models.TextField(help_text="Who or what started it.")
+    automatic = models.BooleanField(default=False)
+    upload = models.CharField(max_length=64, blank=True)  # Its name in the uploads folder.
+
+    state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
+    progress = models.FloatField(default=0.0, help_text="From 0 to 1.")
+    stage = models.CharField(max_length=100, blank=True)
+    stop_requested = models.BooleanField(default=False)
+    summary = models.TextField(blank=True)
+    error = models.TextField(blank=True)
+
+    created = models.DateTimeField(auto_now_add=True)
+    started = models.DateTimeField(null=True)
+    heartbeat = models.DateTimeField(null=True)
+    finished = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ["-id"]
+        constraints = [
+            # In the database, so that it holds for any number of processes.
+            models.UniqueConstraint(
+                fields=["state"], condition=models.Q(state="running"), name="one_run_at_a_time"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.job.title}, run {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("jobs:run", args=[self.pk])
+
+    @property
+    def job(self) -> JobKind:
+        return KINDS[self.kind]
+
+    @property
+    def unfinished(self) -> bool:
+        return self.state in UNFINISHED
+
+    @property
+    def duration_ms(self) -> float | None:
+        if not self.started or not self.finished:
+            return None
+        return (self.finished - self.started).total_seconds() * 1000
+
+    @property
+    def upload_path(self) -> Path:
+        return Path(settings.CLM.data_dir, "uploads", self.upload)
+
+    def delete_upload(self) -> None:
+        if self.upload:
+            self.upload_path.unlink(missing_ok=True)
+
+
+@receiver(post_delete, sender=Run)
+def _delete_upload(instance: Run, **_: object) -> None:
+    instance.delete_upload()

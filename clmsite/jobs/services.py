@@ -1,0 +1,125 @@
+"""Changes to schedules and runs."""
+
+import secrets
+import shutil
+from datetime import timedelta
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.core.files.uploadedfile import UploadedFile
+from django.db import IntegrityError, transaction
+from django.utils import timezone
+
+from clmsite.jobs.kinds import KINDS
+from clmsite.jobs.models import UNFINISHED, Run, Schedule, State
+from clmsite.tenants.models import Tenant
+
+MAX_UPLOAD_BYTES = 1 << 30
+MAX_WAITING_UPLOADS = 20
+KEEP_RUNS = timedelta(days=90)
+SILENCE_LIMIT = timedelta(minutes=1)
+"""A run without a heartbeat for this long has lost its process."""
+
+
+def schedules() -> list[Schedule]:
+    """One for each kind that has a timetable. It is made on first use."""
+    stored = Schedule.objects.in_bulk(field_name="kind")
+    return [stored.get(kind) or _new_schedule(kind) for kind, job in KINDS.items() if job.scheduled]
+
+
+def _new_schedule(kind: str) -> Schedule:
+    next_run = Schedule().first_after(timezone.now())
+    return Schedule.objects.get_or_create(kind=kind, defaults={"next_run": next_run})[0]
+
+
+def update_schedule(schedule: Schedule, **settings: Any) -> Schedule:
+    for name, value in settings.items():
+        setattr(schedule, name, value)
+    schedule.next_run = schedule.first_after(timezone.now())
+    schedule.save()
+    return schedule
+
+
+@transaction.atomic
+def enqueue(kind: str, tenant: Tenant, reason: str, *, automatic: bool = False) -> Run:
+    """A run that is already waiting to do the same is returned instead."""
+    waiting = tenant.runs.filter(kind=kind, state=State.QUEUED).first()
+    return waiting or tenant.runs.create(kind=kind, reason=reason, automatic=automatic)
+
+
+def enqueue_for_all(kind: str, reason: str) -> list[Run]:
+    return [enqueue(kind, tenant, reason) for tenant in Tenant.objects.all()]
+
+
+def enqueue_upload(kind: str, tenant: Tenant, reason: str, content: UploadedFile) -> Run:
+    """The file is kept in the data folder until its run ends."""
+    if (content.size or 0) > MAX_UPLOAD_BYTES:
+        raise ValidationError(f"An upload has at most {MAX_UPLOAD_BYTES >> 20:,} MiB.")
+    if Run.objects.filter(state=State.QUEUED).exclude(upload="").count() >= MAX_WAITING_UPLOADS:
+        raise ValidationError(f"{MAX_WAITING_UPLOADS} uploads are waiting. Try again later.")
+    run = Run(kind=kind, tenant=tenant, reason=reason, upload=secrets.token_hex(16))
+    try:
+        run.upload_path.parent.mkdir(mode=0o700, exist_ok=True)
+        with run.upload_path.open("wb") as copy:
+            shutil.copyfileobj(content, copy)
+        run.save()
+    except OSError as error:
+        raise ValidationError(f"The upload cannot be stored: {error.strerror}.") from None
+    finally:
+        if run.pk is None:
+            run.delete_upload()
+    return run
+
+
+def enqueue_due() -> None:
+    """Times that were missed while the server was down make one run, not one each."""
+    now = timezone.now()
+    for schedule in schedules():
+        if schedule.next_run is None or schedule.next_run > now:
+            continue
+        with transaction.atomic():
+            unclaimed = Schedule.objects.filter(pk=schedule.pk, next_run=schedule.next_run)
+            if unclaimed.update(next_run=schedule.first_after(now)):
+                enqueue_for_all(schedule.kind, "The schedule")
+        Run.objects.filter(finished__lt=now - KEEP_RUNS).delete()
+
+
+def claim_next() -> Run | None:
+    """Mark the oldest waiting run as running, unless another one is."""
+    _fail_abandoned()
+    unfinished = Run.objects.filter(state__in=UNFINISHED)
+    run = unfinished.order_by("pk").first()
+    if run is None or unfinished.filter(state=State.RUNNING).exists():
+        return None
+    now, waiting = timezone.now(), Run.objects.filter(pk=run.pk, state=State.QUEUED)
+    try:
+        with transaction.atomic():
+            claimed = waiting.update(state=State.RUNNING, started=now, heartbeat=now)
+    except IntegrityError:
+        return None
+    return run if claimed else None
+
+
+def _fail_abandoned() -> None:
+    silent = Run.objects.filter(state=State.RUNNING, heartbeat__lt=timezone.now() - SILENCE_LIMIT)
+    for run in silent:
+        finish(run, State.FAILED, error="Its process disappeared, perhaps with the server.")
+
+
+def finish(run: Run, state: State, **outcome: Any) -> None:
+    """Only the first ending counts."""
+    ongoing = Run.objects.filter(pk=run.pk, state__in=UNFINISHED)
+    ongoing.update(state=state, finished=timezone.now(), stage="", **outcome)
+    run.delete_upload()
+
+
+@transaction.atomic
+def stop(run: Run) -> Run:
+    """A waiting run ends now, and a running one at its next report of progress."""
+    run = Run.objects.select_for_update().get(pk=run.pk)
+    if run.state == State.QUEUED:
+        finish(run, State.STOPPED)
+    elif run.state == State.RUNNING:
+        Run.objects.filter(pk=run.pk).update(stop_requested=True)
+    run.refresh_from_db()
+    return run

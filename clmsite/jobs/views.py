@@ -1,0 +1,53 @@
+from django.contrib import messages
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
+
+from clmsite.console.pages import paginate
+from clmsite.console.roles import admin_required, reviewer_required, viewer_required
+from clmsite.jobs import selectors, services
+from clmsite.jobs.forms import ScheduleForm
+from clmsite.jobs.models import Run, Schedule
+
+
+def schedule_or_404(kind: str) -> Schedule:
+    for schedule in services.schedules():
+        if schedule.kind == kind:
+            return schedule
+    raise Http404
+
+
+@viewer_required
+def job_list(request: HttpRequest) -> HttpResponse:
+    jobs = [(schedule, selectors.last_run(schedule.kind)) for schedule in services.schedules()]
+    context = {"jobs": jobs, "page": paginate(request, selectors.runs())}
+    return render(request, "jobs/list.html", context)
+
+
+@admin_required
+def schedule_edit(request: HttpRequest, kind: str) -> HttpResponse:
+    schedule = schedule_or_404(kind)
+    form = ScheduleForm(request.POST if request.method == "POST" else None, instance=schedule)
+    if form.is_valid():
+        services.update_schedule(schedule, **form.cleaned_data)
+        messages.success(request, f"Saved the schedule of {schedule.job.title}.")
+        return redirect("jobs:list")
+    return render(request, "jobs/schedule.html", {"schedule": schedule, "form": form})
+
+
+@reviewer_required
+@require_POST
+def run_now(request: HttpRequest, kind: str) -> HttpResponse:
+    services.enqueue_for_all(schedule_or_404(kind).kind, f"Started by {request.user}")
+    return redirect("jobs:list")
+
+
+@viewer_required
+def run_detail(request: HttpRequest, pk: int) -> HttpResponse:
+    return render(request, "jobs/run.html", {"run": get_object_or_404(selectors.runs(), pk=pk)})
+
+
+@reviewer_required
+@require_POST
+def run_stop(request: HttpRequest, pk: int) -> HttpResponse:
+    return redirect(services.stop(get_object_or_404(Run, pk=pk)))

@@ -1,0 +1,1 @@
+"""Recurring phrases: their review, the whitelist that workers get, and what it saves."""

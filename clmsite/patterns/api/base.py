@@ -1,0 +1,48 @@
+from functools import cached_property
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_schema
+from rest_framework import exceptions, serializers, status, viewsets
+from rest_framework.generics import get_object_or_404
+from rest_framework.response import Response
+
+from clmsite.console.models import User
+from clmsite.console.roles import IsReviewerOrReadOnly, signed_in_user
+from clmsite.patterns import selectors
+from clmsite.patterns.api.serializers import PeriodSerializer, UsageSerializer
+from clmsite.patterns.changes import ConflictError
+from clmsite.patterns.models import Pattern
+from clmsite.tenants.models import Tenant
+
+CONFLICT = OpenApiResponse(description="Someone else's change came first. Nothing was changed.")
+of_a_tenant = extend_schema(tags=["patterns"], parameters=[OpenApiParameter("tenant", str, "path")])
+
+
+def valid(serializer: type[serializers.Serializer[Any]], data: Any, **options: Any) -> Any:
+    checked = serializer(data=data, **options)
+    checked.is_valid(raise_exception=True)
+    return checked.validated_data
+
+
+class ViewSetOfTenant(viewsets.GenericViewSet[Any]):
+    permission_classes = [IsReviewerOrReadOnly]
+
+    @cached_property
+    def tenant(self) -> Tenant:
+        return get_object_or_404(Tenant, slug=self.kwargs["tenant"])
+
+    @property
+    def user(self) -> User:
+        return signed_in_user(self.request)
+
+    def usage_of(self, subject: Tenant | Pattern) -> Response:
+        period = valid(PeriodSerializer, self.request.query_params)
+        return Response(UsageSerializer(selectors.usage(subject, **period)).data)
+
+    def handle_exception(self, exc: Exception) -> Response:
+        if isinstance(exc, ConflictError):
+            return Response({"detail": exc.message}, status.HTTP_409_CONFLICT)
+        if isinstance(exc, ValidationError) and "slug" in getattr(exc, "error_dict", ()):
+            exc = exceptions.ValidationError({"id": exc.message_dict["slug"]})
+        return super().handle_exception(exc)

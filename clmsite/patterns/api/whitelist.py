@@ -1,0 +1,148 @@
+from django.db.models import QuerySet
+from django.http import HttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, status
+from rest_framework.decorators import action
+from rest_framework.generics import get_object_or_404
+from rest_framework.parsers import MultiPartParser
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from clmsite.console.roles import IsReviewer
+from clmsite.jobs.api import RunSerializer
+from clmsite.patterns import learning, selectors, services, whitelist, yaml_file
+from clmsite.patterns.api import serializers
+from clmsite.patterns.api.base import CONFLICT, ViewSetOfTenant, of_a_tenant, valid
+from clmsite.patterns.models import Action, Change, Version, WatchedFile
+from clmsite.patterns.views.files import yaml_download
+
+
+@of_a_tenant
+class WhitelistViewSet(ViewSetOfTenant):
+    """What concerns many of a tenant's patterns at once."""
+
+    serializer_class = serializers.WhitelistSerializer
+
+    @action(detail=False)
+    def status(self, request: Request, tenant: str) -> Response:
+        """The current version, the number of patterns by status, and the watched file's error."""
+        version = selectors.versions(self.tenant).first()
+        watched = WatchedFile.objects.filter(tenant=self.tenant).first()
+        error = watched.error if watched and self.user.is_reviewer else ""
+        counts, number = selectors.counts(self.tenant), version.number if version else 0
+        return Response({"version": number, "counts": counts, "watched_file_error": error})
+
+    @extend_schema(parameters=[serializers.PeriodSerializer], responses=serializers.UsageSerializer)
+    @action(detail=False)
+    def usage(self, request: Request, tenant: str) -> Response:
+        """Hits, misses by reason and savings of all patterns, by day (UTC)."""
+        return self.usage_of(self.tenant)
+
+    @extend_schema(
+        request=serializers.DecisionSerializer,
+        responses={200: serializers.ChangeSerializer, 409: CONFLICT},
+    )
+    @action(detail=False, methods=["post"])
+    def decide(self, request: Request, tenant: str) -> Response:
+        """Apply one decision to all of the patterns, or to none."""
+        asked = valid(serializers.DecisionSerializer, request.data)
+        change = services.decide(self.tenant, self.user, Action(asked["action"]), asked["patterns"])
+        return Response(serializers.ChangeSerializer(change).data)
+
+    @extend_schema(request=serializers.FileSerializer, responses={202: RunSerializer})
+    @action(detail=False, methods=["post"], parser_classes=[MultiPartParser])
+    def mine(self, request: Request, tenant: str) -> Response:
+        """Queue a run that mines a JSON Lines file."""
+        log = valid(serializers.FileSerializer, request.data)["file"]
+        run = learning.start_mining(self.tenant, self.user, log)
+        return Response(RunSerializer(run).data, status.HTTP_202_ACCEPTED)
+
+    @extend_schema(request=None, responses={202: RunSerializer})
+    @action(detail=False, methods=["post"])
+    def learn(self, request: Request, tenant: str) -> Response:
+        """Queue a run of auto-learn, which mines the request log."""
+        run = learning.start_mining(self.tenant, self.user)
+        return Response(RunSerializer(run).data, status.HTTP_202_ACCEPTED)
+
+    @extend_schema(request=serializers.FileSerializer, responses=serializers.ImportedSerializer)
+    @action(detail=False, methods=["post"], url_path="import", parser_classes=[MultiPartParser])
+    def import_yaml(self, request: Request, tenant: str) -> Response:
+        """Add or replace patterns from a YAML file. A bad file changes nothing."""
+        entries = yaml_file.load(valid(serializers.FileSerializer, request.data)["file"])
+        return Response(vars(services.import_patterns(self.tenant, self.user, entries)))
+
+    @extend_schema(
+        parameters=[serializers.StatusSerializer],
+        responses={(200, "application/yaml"): OpenApiTypes.STR},
+    )
+    @action(detail=False, permission_classes=[IsReviewer])
+    def export(self, request: Request, tenant: str) -> HttpResponse:
+        """Patterns as YAML."""
+        wanted = valid(serializers.StatusSerializer, request.query_params)
+        return yaml_download(self.tenant, wanted.get("status"))
+
+
+@of_a_tenant
+class VersionViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, ViewSetOfTenant):
+    """Published whitelists, newest first."""
+
+    queryset = Version.objects.none()
+    serializer_class = serializers.VersionSerializer
+    lookup_field = "number"
+
+    def get_queryset(self) -> QuerySet[Version]:
+        if getattr(self, "swagger_fake_view", False):
+            return self.queryset
+        return selectors.versions(self.tenant)
+
+    @extend_schema(
+        parameters=[serializers.BaseVersionSerializer], responses=serializers.DiffSerializer
+    )
+    @action(detail=True, permission_classes=[IsReviewer])
+    def diff(self, request: Request, tenant: str, number: str) -> Response:
+        """What changes from another version to this one."""
+        version = self.get_object()
+        asked = valid(serializers.BaseVersionSerializer, request.query_params)
+        base = asked.get("base", version.number - 1)
+        earlier = get_object_or_404(self.get_queryset(), number=base) if base else None
+        diff = whitelist.diff(whitelist.rows_of(earlier), whitelist.rows_of(version))
+        return Response(serializers.DiffSerializer(diff).data)
+
+    @extend_schema(
+        request=serializers.RollbackSerializer,
+        responses={200: serializers.VersionSerializer, 409: CONFLICT},
+    )
+    @action(detail=True, methods=["post"])
+    def rollback(self, request: Request, tenant: str, number: str) -> Response:
+        """Publish this whitelist again, as a new version."""
+        seen = valid(serializers.RollbackSerializer, request.data)["current"]
+        latest = services.roll_back(self.get_object(), self.user, seen)
+        return Response(self.get_serializer(latest).data)
+
+
+@of_a_tenant
+class ChangeViewSet(mixins.ListModelMixin, ViewSetOfTenant):
+    """Who changed what, newest first."""
+
+    queryset = Change.objects.none()
+    serializer_class = serializers.ChangeSerializer
+    permission_classes = [IsReviewer]
+    filterset_fields = ["author", "action"]
+
+    def get_queryset(self) -> QuerySet[Change]:
+        if getattr(self, "swagger_fake_view", False):
+            return self.queryset
+        return selectors.changes(self.tenant)
+
+    @extend_schema(responses=serializers.ChangeDetailSerializer)
+    def retrieve(self, request: Request, tenant: str, pk: str) -> Response:
+        change = self.get_object()
+        slugs = selectors.changed_by(change).values_list("slug", flat=True)
+        return Response({**self.get_serializer(change).data, "patterns": list(slugs)})
+
+    @extend_schema(request=None, responses={200: serializers.ChangeSerializer, 409: CONFLICT})
+    @action(detail=True, methods=["post"])
+    def undo(self, request: Request, tenant: str, pk: str) -> Response:
+        """Put the change's patterns back as they were."""
+        return Response(self.get_serializer(services.undo(self.get_object(), self.user)).data)

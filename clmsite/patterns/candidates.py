@@ -1,0 +1,109 @@
+"""Mines a log, and brings what it finds into a tenant's review queue."""
+
+from collections.abc import Callable, Sequence
+
+from tokenizers import Tokenizer
+
+from clm_engine.mining import miner
+from clm_engine.mining.naming import suggest_id
+from clmsite.patterns import whitelist
+from clmsite.patterns.changes import Author, commit, counted, overwrite, writing
+from clmsite.patterns.models import FIGURES, Action, Example, Pattern, Status
+from clmsite.patterns.sources import Log
+from clmsite.tenants.models import Tenant
+
+
+def mine(
+    tenant: Tenant, log: Log, tokenizer: Tokenizer, progress: Callable[[float], None]
+) -> list[miner.Candidate]:
+    """What the log has beyond the whitelist, without any wording of a rejected pattern."""
+    rejected = tenant.patterns.filter(status=Status.REJECTED).values("pk")
+    wordings = Pattern.history.filter(id__in=rejected).values_list("text", "variants")
+    excluded = sorted({wording for text, variants in wordings for wording in (text, *variants)})
+    approved = whitelist.approved_patterns(tenant)
+    return miner.mine(log.conversations, tokenizer, approved, excluded, progress=progress)
+
+
+def queue(
+    tenant: Tenant, author: Author, log: Log, found: Sequence[miner.Candidate]
+) -> tuple[list[Pattern], int]:
+    """The queue's patterns for `found`, in its order, and how many of them are new there.
+
+    A phrase that is already waiting only gets new figures and examples.
+    """
+    replies = log.replies
+    examples = [_examples(candidate, log) for candidate in found]
+    with writing(tenant):
+        stored = list(tenant.patterns.all())
+        by_text = {text: one for one in sorted(stored, key=_is_decided) for text in one.texts}
+        taken = {pattern.slug for pattern in stored}
+        waiting: dict[str, Pattern] = {}
+        for candidate, its_examples in zip(found, examples, strict=True):
+            known = [by_text[text] for text in candidate.as_pattern().texts if text in by_text]
+            if any(_is_decided(one) or one.slug in waiting for one in known):
+                continue
+            pattern = known[0] if known else _new_pattern(tenant, candidate, taken, log)
+            pattern.benefit = round(candidate.passes_saved * 1000 / replies, 2)
+            pattern.occurrences = candidate.occurrences
+            pattern.conversations = candidate.conversations
+            waiting[pattern.slug] = pattern
+            for example in its_examples:
+                example.pattern = pattern
+        new = _save(tenant, author, list(waiting.values()))
+        Example.objects.filter(pattern__in=waiting.values()).delete()
+        Example.objects.bulk_create(
+            example for group in examples for example in group if hasattr(example, "pattern")
+        )
+        if log.requests and found:
+            _withdraw(tenant, keep=list(waiting))
+    return list(waiting.values()), new
+
+
+def _is_decided(pattern: Pattern) -> bool:
+    return pattern.status in (Status.APPROVED, Status.REJECTED)
+
+
+def _new_pattern(tenant: Tenant, candidate: miner.Candidate, taken: set[str], log: Log) -> Pattern:
+    slug = suggest_id(candidate.text, taken)
+    taken.add(slug)
+    return Pattern(
+        tenant=tenant,
+        slug=slug,
+        text=candidate.text,
+        variants=list(candidate.variants),
+        personal_data=list(candidate.personal_data),
+        from_request_log=bool(log.requests),
+    )
+
+
+def _save(tenant: Tenant, author: Author, patterns: list[Pattern]) -> int:
+    new = [one for one in patterns if one.pk is None or one.status == Status.RETIRED]
+    # Figures are no decision: they must not make a reviewer's open page out of date.
+    overwrite([one for one in patterns if one.pk], FIGURES)
+    for pattern in new:
+        pattern.status = Status.CANDIDATE
+    if new:
+        commit(tenant, author, Action.MINE, new, f"Queued {counted(len(new), 'phrase')} for review")
+    return len(new)
+
+
+def _withdraw(tenant: Tenant, keep: list[str]) -> None:
+    """Phrases are cut a little differently each time. Untouched ones give way to the new cuts."""
+    untouched = tenant.patterns.filter(from_request_log=True, revision=1, status=Status.CANDIDATE)
+    untouched.exclude(slug__in=keep).delete()
+
+
+def _examples(candidate: miner.Candidate, log: Log) -> list[Example]:
+    examples = []
+    for found in candidate.examples:
+        if not log.requests:
+            text = found.text.replace("\0", "\ufffd")  # PostgreSQL cannot store it.
+            examples.append(Example(text=text, start=found.start, end=found.end))
+            continue
+        # Most examples are a whole reply. The others are cut from a long one.
+        for reply in [found.text] if found.text in log.requests else reversed(log.requests):
+            if (shift := reply.find(found.text)) >= 0:
+                start, end = found.start + shift, found.end + shift
+                examples.append(Example(request_id=log.requests[reply], start=start, end=end))
+                break
+    return examples

@@ -1,0 +1,77 @@
+"""The one way in which patterns are written: with their history, and a version if one is due."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.utils import timezone
+
+from clmsite.console.models import User
+from clmsite.patterns import whitelist
+from clmsite.patterns.models import Action, Change, Pattern, Status
+from clmsite.tenants.models import Tenant
+
+Author = User | str
+"""A user, or the name of what acts without one, such as "auto-learn"."""
+
+_COLUMNS = [field.name for field in Pattern._meta.fields if not field.primary_key]
+
+
+class ConflictError(ValidationError):
+    """Someone else's change came first."""
+
+
+@contextmanager
+def writing(tenant: Tenant) -> Iterator[None]:
+    """A transaction in which nobody else changes the tenant's patterns."""
+    with transaction.atomic():
+        if not Tenant.objects.select_for_update().filter(pk=tenant.pk).values_list("pk"):
+            raise ValidationError(f"The tenant {tenant} has been deleted.")
+        yield
+
+
+def conflict(pattern: Pattern, others: int = 0) -> ConflictError:
+    more = f" and {counted(others, 'other')}" if others else ""
+    return ConflictError(
+        f"Nothing was changed: {pattern.change.author} changed {pattern}{more} in the meantime "
+        f"({pattern.change})."
+    )
+
+
+def counted(count: int, noun: str = "pattern") -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def commit(
+    tenant: Tenant, author: Author, action: Action, patterns: Sequence[Pattern], summary: str = ""
+) -> Change:
+    """Save patterns that were read or made within `writing`."""
+    user = author if isinstance(author, User) else None
+    subject = patterns[0] if len(patterns) == 1 else counted(len(patterns))
+    change = tenant.pattern_changes.create(
+        user=user, author=str(author), action=action, summary=summary or f"{action.label} {subject}"
+    )
+    for pattern in patterns:
+        pattern.change = change
+        pattern.revision += 1
+        if pattern.status == Status.APPROVED:
+            pattern.confirmed = pattern.confirmed or timezone.now()
+        else:
+            pattern.confirmed, pattern.retirement_proposed = None, False
+    new = [pattern for pattern in patterns if pattern.pk is None]
+    old = [pattern for pattern in patterns if pattern.pk is not None]
+    overwrite(old, _COLUMNS)
+    Pattern.objects.bulk_create(new)
+    Pattern.history.bulk_history_create(old, update=True, default_user=user)
+    Pattern.history.bulk_history_create(new, default_user=user)
+    if action not in (Action.MINE, Action.PROPOSE):
+        whitelist.publish(change)
+    return change
+
+
+def overwrite(patterns: Sequence[Pattern], fields: Sequence[str]) -> None:
+    """As `bulk_update`, which takes seconds to build its query for a thousand rows."""
+    Pattern.objects.bulk_create(
+        patterns, update_conflicts=True, unique_fields=["id"], update_fields=fields
+    )

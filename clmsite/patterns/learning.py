@@ -1,0 +1,118 @@
+"""The jobs that fill the review queue. They approve and retire nothing."""
+
+from datetime import timedelta
+
+from django.conf import settings
+from django.core.files.uploadedfile import UploadedFile
+from django.db.models import Count, Q
+from django.utils import timezone
+
+from clmsite.console.models import User
+from clmsite.jobs import services as jobs
+from clmsite.jobs.execution import Progress
+from clmsite.jobs.kinds import AUTO_LEARN, MINE_UPLOAD
+from clmsite.jobs.models import Run
+from clmsite.monitoring.models import Status as RequestStatus
+from clmsite.patterns import candidates, rollups, sources
+from clmsite.patterns.changes import commit, counted, writing
+from clmsite.patterns.models import Action, DailyUsage, Status
+from clmsite.tenants.models import Tenant
+
+AUTHOR = "auto-learn"
+
+UNUSED_DAYS = 30
+LEAST_REQUESTS = 100
+"""With fewer in that time, a pattern has had no chance to be used."""
+MISSES_A_DAY = 50
+MISSING_DAYS = 3
+
+
+def start_mining(tenant: Tenant, user: User, log: UploadedFile | None = None) -> Run:
+    """Queue a run over an uploaded log or, without one, the request log."""
+    if log is None:
+        return jobs.enqueue(AUTO_LEARN, tenant, f"Started by {user}")
+    return jobs.enqueue_upload(MINE_UPLOAD, tenant, f"{user} uploaded {log.name}", log)
+
+
+def mine_upload(run: Run, progress: Progress) -> str:
+    progress("Reading the log", 0.0)
+    return _learn(run.tenant, "uploaded log", sources.read_file(run.upload_path), progress)
+
+
+def auto_learn(run: Run, progress: Progress) -> str:
+    progress("Reading the request log", 0.0)
+    log = sources.read_requests(run.tenant)
+    if log.conversations:
+        summary = _learn(run.tenant, AUTHOR, log, progress)
+    elif run.tenant.store_text:
+        summary = "The request log has no replies to mine."
+    else:
+        summary = "Nothing to mine: the tenant stores no message text."
+    if unused := propose_retirements(run.tenant):
+        summary += f" Proposed retiring {counted(unused, 'unused pattern')}."
+    return summary
+
+
+def _learn(tenant: Tenant, author: str, log: sources.Log, progress: Progress) -> str:
+    def report(share: float) -> None:
+        progress("Finding phrases", 0.1 + 0.8 * share)
+
+    report(0)
+    found = candidates.mine(tenant, log, sources.load_tokenizer(settings.CLM.model), report)
+    progress("Queueing candidates", 0.9)
+    waiting, new = candidates.queue(tenant, author, log, found)
+    return describe(log, len(waiting), new)
+
+
+def describe(log: sources.Log, found: int, new: int) -> str:
+    replies = f"{log.replies:,} {'reply' if log.replies == 1 else 'replies'}"
+    read = f"Read {replies} in {counted(len(log.conversations), 'conversation')}"
+    known = f", and found {found - new:,} that are already waiting" if found > new else ""
+    return f"{read}. Queued {counted(new, 'new phrase')} for review{known}."
+
+
+def propose_retirements(tenant: Tenant) -> int:
+    """Flag approved patterns that saved nothing while there was traffic to save on."""
+    rollups.roll_up()
+    since = timezone.now() - timedelta(days=UNUSED_DAYS)
+    drafted = tenant.requests.filter(
+        created__gte=since, status=RequestStatus.OK, parameters__suffix__in=["verify", "splice"]
+    )
+    enough_traffic = drafted[:LEAST_REQUESTS].count() == LEAST_REQUESTS
+    used = DailyUsage.objects.filter(
+        Q(hits__gt=0) | Q(passes_saved__gt=0), pattern__tenant=tenant, day__gte=since.date()
+    ).values("pattern")
+    with writing(tenant):
+        tenant.patterns.filter(retirement_proposed=True, pk__in=used).update(
+            retirement_proposed=False
+        )
+        old = tenant.patterns.filter(confirmed__lt=since, retirement_proposed=False)
+        unused = list(old.exclude(pk__in=used)) if enough_traffic else []
+        for pattern in unused:
+            pattern.retirement_proposed = True
+        if unused:
+            commit(tenant, AUTHOR, Action.PROPOSE, unused)
+    return len(unused)
+
+
+def learn_if_missing() -> None:
+    """Queue auto-learn for tenants with a pattern that keeps missing, once per such stretch."""
+    if not any(one.kind == AUTO_LEARN and one.enabled for one in jobs.schedules()):
+        return
+    now, stretch = timezone.now(), timedelta(days=MISSING_DAYS)
+    recent = Run.objects.filter(kind=AUTO_LEARN, automatic=True, created__gt=now - stretch)
+    heavy = DailyUsage.objects.filter(misses__gt=MISSES_A_DAY, pattern__status=Status.APPROVED)
+    heavy = heavy.exclude(pattern__tenant__in=recent.values("tenant"))
+    missing: dict[int, str] = {}
+    for last in (now.date(), now.date() - timedelta(days=1)):
+        days = heavy.filter(day__gt=last - stretch, day__lte=last)
+        counts = days.values("pattern__tenant", "pattern__slug").annotate(days=Count("day"))
+        missing.update(
+            counts.filter(days=MISSING_DAYS).values_list("pattern__tenant", "pattern__slug")
+        )
+    for tenant in Tenant.objects.filter(pk__in=missing):
+        reason = (
+            f"{missing[tenant.pk]} missed more than {MISSES_A_DAY} times a day "
+            f"for {MISSING_DAYS} days"
+        )
+        jobs.enqueue(AUTO_LEARN, tenant, reason, automatic=True)

@@ -1,0 +1,178 @@
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from django.conf import settings
+from django.core.management.base import CommandError
+from rich.console import Console
+from rich.progress import Progress
+
+from clm_engine.mining import replay
+from clmsite.console.commands import Report, VerbCommand
+from clmsite.patterns import (
+    candidates,
+    learning,
+    selectors,
+    services,
+    sources,
+    whitelist,
+    yaml_file,
+)
+from clmsite.patterns.changes import counted
+from clmsite.patterns.models import Action, Pattern, Status
+from clmsite.tenants.models import DEFAULT_SLUG, Tenant
+from clmsite.tenants.services import default_tenant
+
+AUTHOR = "command line"
+LISTED = 10
+
+
+class Command(VerbCommand):
+    help = "Mine, import, export or evaluate patterns."
+
+    def add_verbs(self) -> None:
+        mine = self._verb("mine", mine_log, "Queue a log's recurring phrases for review.")
+        _add_file(mine, "JSON Lines (default: the request log)")
+        mine.add_argument(
+            "--approve-top",
+            type=_count,
+            default=0,
+            metavar="N",
+            help="approve the best N, passing over those that seem to have personal data",
+        )
+        load = self._verb("import", import_file, "Add or replace patterns from YAML.")
+        _add_file(load, "default: standard input")
+        export = self._verb("export", export_file, "Write patterns as YAML.")
+        _add_file(export, "default: standard output")
+        export.add_argument("--status", choices=Status.values, help="default: all")
+        evaluate = self._verb("evaluate", evaluate_log, "Replay a log against the whitelist.")
+        evaluate.add_argument("file", type=Path, metavar="FILE", help="JSON Lines")
+        for parser in (mine, evaluate):
+            parser.add_argument(
+                "--model", default=settings.CLM.model, help="for its tokenizer (%(default)s)"
+            )
+
+    def _verb(self, name: str, run: Callable[..., Report], summary: str) -> ArgumentParser:
+        parser = self.verb(name, run, summary)
+        parser.add_argument("--tenant", default=DEFAULT_SLUG, help="default: %(default)s")
+        return parser
+
+
+def _add_file(parser: ArgumentParser, note: str) -> None:
+    def path(text: str) -> Path | None:
+        return None if text == "-" else Path(text)
+
+    parser.add_argument("file", nargs="?", type=path, metavar="FILE", help=note)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"expected a number of patterns, not {text!r}")
+    return int(text)
+
+
+def _tenant(slug: str) -> Tenant:
+    default_tenant()
+    if tenant := Tenant.objects.filter(slug=slug).first():
+        return tenant
+    known = ", ".join(Tenant.objects.values_list("slug", flat=True))
+    raise CommandError(f"There is no tenant named {slug!r}. The tenants are: {known}.")
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[Callable[[float], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, total=1)
+        yield lambda share: bar.update(task, completed=share)
+
+
+def mine_log(file: Path | None, tenant: str, model: str, approve_top: int, **_: object) -> Report:
+    owner = _tenant(tenant)
+    with _progress("Mining") as progress:
+        log = sources.read_file(file) if file else sources.read_requests(owner)
+        if not log.conversations:
+            raise CommandError(f"The request log of {owner} has no stored replies. Name a FILE.")
+        found = candidates.mine(owner, log, sources.load_tokenizer(model), progress)
+        waiting, new = candidates.queue(owner, AUTHOR, log, found)
+    best = [pattern for pattern in waiting if not pattern.personal_data][:approve_top]
+    lines = [learning.describe(log, len(waiting), new)]
+    if best:
+        services.decide(owner, AUTHOR, Action.APPROVE, {one.slug: one.revision for one in best})
+        lines.append(f"Approved {counted(len(best))}.")
+    for pattern in best:
+        pattern.status = Status.APPROVED
+    flagged = sum(bool(pattern.personal_data) for pattern in waiting)
+    if flagged:
+        lines.append(f"Left for a reviewer, as possible personal data: {flagged:,}.")
+    rows = yaml_file.document(waiting)["patterns"]
+    data = {
+        "conversations": len(log.conversations),
+        "replies": log.replies,
+        "found": len(waiting),
+        "new": new,
+        "approved": len(best),
+        "flagged": flagged,
+        "patterns": [
+            {**row, "personal_data": pattern.personal_data}
+            for row, pattern in zip(rows, waiting, strict=True)
+        ],
+    }
+    return Report("\n".join([*lines, *_table(waiting[:LISTED])]), data)
+
+
+def _table(patterns: list[Pattern]) -> list[str]:
+    # As a literal, a log's control characters cannot act on the terminal.
+    rows = [f"{one.benefit:>12,.0f}  {one.occurrences:>7,}  {one.text[:80]!r}" for one in patterns]
+    return ["", "passes saved    times  phrase", "  /1,000 replies", *rows] if rows else []
+
+
+def import_file(file: Path | None, tenant: str, **_: object) -> Report:
+    owner = _tenant(tenant)
+    if file is None and sys.stdin.isatty():
+        raise CommandError("Name a FILE, or pipe YAML in.")
+    try:
+        with file.open("rb") if file else nullcontext(sys.stdin.buffer) as source:
+            entries = yaml_file.load(source)
+    except OSError as error:
+        raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
+    result = services.import_patterns(owner, AUTHOR, entries)
+    return Report(f"{result}. The whitelist is at version {result.version}.", asdict(result))
+
+
+def export_file(file: Path | None, tenant: str, status: str | None, **_: object) -> Report:
+    patterns = selectors.with_status(_tenant(tenant), status)
+    text = yaml_file.dump(patterns)
+    if file:
+        try:
+            file.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise CommandError(f"Cannot write {file}: {error.strerror}.") from None
+        text = f"Wrote {counted(len(patterns))} to {file}."
+    return Report(text, yaml_file.document(patterns))
+
+
+def evaluate_log(file: Path, tenant: str, model: str, **_: object) -> Report:
+    owner = _tenant(tenant)
+    patterns = whitelist.approved_patterns(owner)
+    with _progress("Replaying") as progress:
+        result = replay.evaluate(
+            sources.read_file(file).conversations,
+            sources.load_tokenizer(model),
+            patterns,
+            recent_replies=owner.policy.recent_replies,
+            progress=progress,
+        )
+    lines = [
+        f"{result.tokens_per_pass:.2f} tokens per pass with {counted(len(patterns))}: "
+        f"{result.tokens:,} tokens in {result.passes:,} passes.",
+        f"The mean draft was {result.mean_draft_tokens:.1f} tokens.",
+        *(
+            f"  {source:<10} saved {tally.accepted:,} passes, from {tally.proposed:,} draft tokens"
+            for source, tally in result.sources.items()
+        ),
+    ]
+    return Report("\n".join(lines), {**asdict(result), "approved_patterns": len(patterns)})

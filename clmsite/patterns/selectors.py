@@ -1,0 +1,164 @@
+"""Reads of patterns, their history and their use."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import date, timedelta
+from itertools import zip_longest
+from typing import Any
+
+from django.db.models import Count, Q, QuerySet, Sum
+from django.utils import timezone
+
+from clmsite.console.models import User
+from clmsite.patterns.models import EDITABLE, Change, DailyUsage, Example, Pattern, Status, Version
+from clmsite.tenants.models import Tenant
+
+EXAMPLE_MARGIN = 120
+USAGE_DAYS = 30
+
+
+def visible_patterns(tenant: Tenant, user: User) -> QuerySet[Pattern]:
+    """A phrase that nobody has approved is message text, which is for reviewers."""
+    patterns = tenant.patterns.select_related("change")
+    return patterns if user.is_reviewer else patterns.filter(status=Status.APPROVED)
+
+
+def with_status(tenant: Tenant, status: str | None) -> QuerySet[Pattern]:
+    return tenant.patterns.filter(status=status) if status else tenant.patterns.all()
+
+
+def search(patterns: QuerySet[Pattern], query: str) -> QuerySet[Pattern]:
+    """Those that have every word of the query."""
+    fields = ("slug", "text", "variants", "meaning", "owner")
+    for word in query[:200].replace("\0", " ").split():
+        anywhere = Q(*((f"{field}__icontains", word) for field in fields), _connector=Q.OR)
+        patterns = patterns.filter(anywhere)
+    return patterns
+
+
+def flagged(patterns: QuerySet[Pattern], wanted: bool) -> QuerySet[Pattern]:
+    """Those that seem to have personal data, or the others."""
+    clear = Q(personal_data=[])
+    return patterns.filter(~clear if wanted else clear)
+
+
+def counts(tenant: Tenant) -> dict[str, int]:
+    """By status, and as `unused` those proposed for retiring."""
+    return tenant.patterns.aggregate(
+        unused=Count("pk", filter=Q(retirement_proposed=True)),
+        **{status: Count("pk", filter=Q(status=status)) for status in Status.values},
+    )
+
+
+def changes(tenant: Tenant) -> QuerySet[Change]:
+    return tenant.pattern_changes.select_related("version").defer("version__rows")
+
+
+def changed_by(change: Change) -> QuerySet[Pattern]:
+    written = Pattern.history.filter(change=change).values("id")
+    return change.tenant.patterns.filter(pk__in=written)
+
+
+def last_undoable(tenant: Tenant, user: User) -> Change | None:
+    own = tenant.pattern_changes.filter(user=user, undone=False)
+    return own.exclude(action__in=Change.NOT_UNDOABLE).first()
+
+
+def versions(tenant: Tenant) -> QuerySet[Version]:
+    return tenant.whitelist_versions.select_related("change").defer("rows")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    before: str
+    phrase: str
+    after: str
+    request: str | None
+    """The id of the request, if it is from the request log."""
+
+
+def excerpts(tenant: Tenant, patterns: Iterable[Pattern]) -> dict[int, list[Excerpt]]:
+    """By pattern. Replies that the tenant no longer keeps are left out."""
+    found: dict[int, list[Excerpt]] = {pattern.pk: [] for pattern in patterns}
+    kept = Q(request=None)
+    if tenant.store_text:
+        kept |= Q(request__created__gte=timezone.now() - timedelta(days=tenant.retention_days))
+    columns = ("pattern", "text", "request__replies", "request__request_id", "start", "end")
+    rows = Example.objects.filter(kept, pattern__in=found).values_list(*columns)
+    for pk, text, replies, request, start, end in rows:
+        if reply := replies[0] if replies else text:
+            first, last = max(start - EXAMPLE_MARGIN, 0), end + EXAMPLE_MARGIN
+            before = "…" * (first > 0) + reply[first:start]
+            after = reply[end:last] + "…" * (last < len(reply))
+            found[pk].append(Excerpt(before, reply[start:end], after, request))
+    return found
+
+
+@dataclass(frozen=True)
+class FieldChange:
+    field: str
+    old: Any
+    new: Any
+
+
+@dataclass(frozen=True)
+class Revision:
+    revision: int
+    change: Change
+    fields: list[FieldChange]
+
+
+def field_changes(old: Any, new: Any, names: Iterable[str]) -> list[FieldChange]:
+    return [
+        FieldChange("id" if name == "slug" else name, getattr(old, name), getattr(new, name))
+        for name in names
+        if getattr(old, name) != getattr(new, name)
+    ]
+
+
+def revisions(pattern: Pattern) -> list[Revision]:
+    """Newest first."""
+    rows = list(pattern.history.select_related("change").order_by("-revision"))
+    names = ("status", *EDITABLE)
+    return [
+        Revision(row.revision, row.change, field_changes(before or row, row, names))
+        for row, before in zip_longest(rows, rows[1:])
+    ]
+
+
+@dataclass(frozen=True)
+class Usage:
+    days: list[dict[str, Any]]
+    """`day` and each of `DailyUsage.SUMS`, oldest first, with no day left out."""
+    totals: dict[str, Any]
+    """Those sums, with `hit_rate` and `disagreement_rate`."""
+
+
+def _first_day(days: int) -> date:
+    return timezone.now().date() - timedelta(days=days - 1)
+
+
+def usage(of: Tenant | Pattern, days: int = USAGE_DAYS) -> Usage:
+    rows = DailyUsage.objects.filter(
+        Q(pattern=of) if isinstance(of, Pattern) else Q(pattern__tenant=of),
+        day__gte=(first := _first_day(days)),
+    )
+    names = DailyUsage.SUMS
+    sums = {day: rest for day, *rest in rows.values_list("day").annotate(*map(Sum, names))}
+    series: list[dict[str, Any]] = [
+        {"day": day, **dict(zip(names, sums.get(day, [0] * len(names)), strict=True))}
+        for day in (first + timedelta(days=offset) for offset in range(days))
+    ]
+    totals: dict[str, Any] = {name: sum(day[name] for day in series) for name in names}
+    attempts, audits = totals["hits"] + totals["misses"], totals["audits"]
+    totals["hit_rate"] = totals["hits"] / attempts if attempts else None
+    totals["disagreement_rate"] = totals["disagreements"] / audits if audits else None
+    return Usage(series, totals)
+
+
+def with_usage(patterns: QuerySet[Pattern], days: int = USAGE_DAYS) -> QuerySet[Pattern]:
+    """Adds `hits`, `misses` and `passes_saved`."""
+    recent = Q(usage__day__gte=_first_day(days))
+    names = ("hits", "misses", "passes_saved")
+    sums = {name: Sum(f"usage__{name}", filter=recent, default=0) for name in names}
+    return patterns.annotate(**sums).order_by("-benefit", "id")

@@ -1,0 +1,77 @@
+"""Logs to mine, and YAML in and out."""
+
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.utils.http import content_disposition_header
+from django.views.decorators.http import require_POST
+
+from clmsite.console.roles import reviewer_required, signed_in_user
+from clmsite.jobs import selectors as jobs
+from clmsite.jobs.services import MAX_UPLOAD_BYTES
+from clmsite.patterns import learning, selectors, services, sources, yaml_file
+from clmsite.patterns.forms import UploadForm
+from clmsite.patterns.views.shared import render_section, tenant_or_404
+from clmsite.tenants.models import Tenant
+
+LATEST_RUNS = 5
+
+
+def _upload_form(request: HttpRequest, accept: str, max_bytes: int) -> UploadForm:
+    form = UploadForm(request.POST, request.FILES) if request.method == "POST" else UploadForm()
+    form.fields["file"].widget.attrs |= {"accept": accept, "data-max-bytes": max_bytes}
+    return form
+
+
+@reviewer_required
+def mine(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    form = _upload_form(request, ".jsonl,.ndjson,.json,.log,.txt", MAX_UPLOAD_BYTES)
+    if form.is_valid():
+        try:
+            user = signed_in_user(request)
+            return redirect(learning.start_mining(owner, user, form.cleaned_data["file"]))
+        except ValidationError as error:
+            form.add_error("file", error)
+    context = {
+        "form": form,
+        "stored": sources.stored_requests(owner)[: sources.MAX_REQUESTS].count(),
+        "runs": jobs.runs().filter(tenant=owner)[:LATEST_RUNS],
+    }
+    return render_section(request, owner, "patterns/mine.html", "mine", **context)
+
+
+@reviewer_required
+@require_POST
+def mine_request_log(request: HttpRequest, tenant: str) -> HttpResponse:
+    return redirect(learning.start_mining(tenant_or_404(tenant), signed_in_user(request)))
+
+
+@reviewer_required
+def import_yaml(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner, form = tenant_or_404(tenant), _upload_form(request, ".yaml,.yml", yaml_file.MAX_BYTES)
+    if form.is_valid():
+        try:
+            entries = yaml_file.load(form.cleaned_data["file"])
+            result = services.import_patterns(owner, signed_in_user(request), entries)
+        except ValidationError as error:
+            form.add_error("file", [*error.messages, "Nothing was imported."])
+        else:
+            messages.success(request, f"Imported: {result}.")
+            return redirect("patterns:changes", tenant)
+    return render_section(request, owner, "patterns/yaml.html", "yaml", form=form)
+
+
+@reviewer_required
+def export_yaml(request: HttpRequest, tenant: str) -> HttpResponse:
+    return yaml_download(tenant_or_404(tenant), request.GET.get("status"))
+
+
+def yaml_download(tenant: Tenant, status: str | None) -> HttpResponse:
+    disposition = content_disposition_header(True, f"{tenant.slug}.yaml")
+    return HttpResponse(
+        yaml_file.dump(selectors.with_status(tenant, status)),
+        content_type="application/yaml; charset=utf-8",
+        headers={"Content-Disposition": disposition},
+    )

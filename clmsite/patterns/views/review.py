@@ -1,0 +1,116 @@
+"""The lists of patterns, and decisions about them."""
+
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.views.decorators.http import require_POST
+
+from clmsite.console.models import Role
+from clmsite.console.pages import paginate
+from clmsite.console.roles import require_role, reviewer_required, signed_in_user, viewer_required
+from clmsite.patterns import selectors, services
+from clmsite.patterns.forms import DecisionForm
+from clmsite.patterns.models import Action, Status
+from clmsite.patterns.views.shared import (
+    LAST_TENANT,
+    go_back,
+    refusal_as_message,
+    render_section,
+    tenant_or_404,
+)
+from clmsite.tenants.models import Tenant
+from clmsite.tenants.services import default_tenant
+
+UNUSED = "unused"
+OFFERED: dict[str, list[Action]] = {
+    Status.CANDIDATE: [Action.APPROVE, Action.REJECT],
+    UNUSED: [Action.KEEP, Action.RETIRE],
+    Status.APPROVED: [Action.RETIRE, Action.REJECT],
+    Status.REJECTED: [Action.APPROVE, Action.REQUEUE],
+    Status.RETIRED: [Action.APPROVE, Action.REJECT],
+}
+"""The decisions that each list offers."""
+KEYS = {
+    Action.APPROVE: "a",
+    Action.REJECT: "r",
+    Action.RETIRE: "t",
+    Action.KEEP: "a",
+    Action.REQUEUE: "q",
+}
+
+
+@viewer_required
+def home(request: HttpRequest) -> HttpResponse:
+    last = Tenant.objects.filter(slug=request.session.get(LAST_TENANT)).first()
+    return redirect("patterns:list", (last or default_tenant()).slug)
+
+
+@viewer_required
+def pattern_list(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner, user = tenant_or_404(tenant), signed_in_user(request)
+    tab = request.GET.get("status") or (Status.CANDIDATE if user.is_reviewer else Status.APPROVED)
+    if tab not in OFFERED:
+        raise Http404
+    if tab != Status.APPROVED:
+        require_role(user, Role.REVIEWER)
+    patterns = selectors.visible_patterns(owner, user)
+    patterns = patterns.filter(
+        **{"retirement_proposed": True} if tab == UNUSED else {"status": tab}
+    )
+    patterns = selectors.search(patterns, request.GET.get("q", ""))
+    if flagged := request.GET.get("flagged"):
+        patterns = selectors.flagged(patterns, flagged == "yes")
+    page = paginate(request, selectors.with_usage(patterns) if tab == Status.APPROVED else patterns)
+    examples = selectors.excerpts(owner, page) if tab == Status.CANDIDATE else {}
+    return render_section(
+        request,
+        owner,
+        "patterns/list.html",
+        tab,
+        page=page,
+        rows=[(pattern, examples.get(pattern.pk)) for pattern in page],
+        decisions=OFFERED[tab] if user.is_reviewer else [],
+        shortcuts=[(decision, KEYS[decision]) for decision in OFFERED[tab]],
+        undoable=selectors.last_undoable(owner, user),
+    )
+
+
+@reviewer_required
+@require_POST
+def decide(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner, form = tenant_or_404(tenant), DecisionForm(request.POST)
+    with refusal_as_message(request):
+        if not form.is_valid():
+            raise ValidationError(form.errors.as_data())
+        action, chosen = form.cleaned_data["action"], form.cleaned_data["chosen"]
+        change = services.decide(owner, signed_in_user(request), action, chosen)
+        messages.success(request, f"{change}.")
+    return go_back(request, owner)
+
+
+@reviewer_required
+@require_POST
+def undo(request: HttpRequest, tenant: str, pk: int) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    change = get_object_or_404(owner.pattern_changes, pk=pk)
+    with refusal_as_message(request):
+        messages.success(request, f"{services.undo(change, signed_in_user(request))}.")
+    return go_back(request, owner)
+
+
+@reviewer_required
+def change_list(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    page = paginate(request, selectors.changes(owner))
+    return render_section(request, owner, "patterns/changes.html", "changes", page=page)
+
+
+@reviewer_required
+def change_detail(request: HttpRequest, tenant: str, pk: int) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    change = get_object_or_404(selectors.changes(owner), pk=pk)
+    page = paginate(request, selectors.changed_by(change))
+    return render_section(
+        request, owner, "patterns/change.html", "changes", change=change, page=page
+    )

@@ -1,0 +1,55 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils.http import url_has_allowed_host_and_scheme
+
+from clmsite.patterns import selectors, watching
+from clmsite.patterns.models import WatchedFile
+from clmsite.tenants.models import Tenant
+
+LAST_TENANT = "patterns_tenant"
+
+
+def tenant_or_404(slug: str) -> Tenant:
+    return get_object_or_404(Tenant, slug=slug)
+
+
+def render_section(
+    request: HttpRequest, tenant: Tenant, template: str, tab: str, **context: Any
+) -> HttpResponse:
+    """A page that extends patterns/section.html."""
+    if request.session.get(LAST_TENANT) != tenant.slug:
+        request.session[LAST_TENANT] = tenant.slug
+    context |= {
+        "tenant": tenant,
+        "tab": tab,
+        "tenants": Tenant.objects.values_list("slug", flat=True),
+        "counts": selectors.counts(tenant),
+        "current": selectors.versions(tenant).first(),
+        "watched": WatchedFile.objects.filter(tenant=tenant).defer("entries").first(),
+        "watched_path": watching.watched_path(tenant.slug),
+    }
+    return render(request, template, context)
+
+
+@contextmanager
+def refusal_as_message(request: HttpRequest) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        messages.error(request, " ".join(error.messages))
+
+
+def next_url(request: HttpRequest) -> str | None:
+    url = request.GET.get("next", "")
+    return url if url.startswith("/") and url_has_allowed_host_and_scheme(url, None) else None
+
+
+def go_back(request: HttpRequest, tenant: Tenant) -> HttpResponse:
+    url = next_url(request)
+    return redirect(url) if url else redirect("patterns:list", tenant.slug)

@@ -1,0 +1,58 @@
+"""The whitelist as a whole: its versions, and what it saves."""
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.views.decorators.http import require_POST
+
+from clmsite.console.pages import paginate
+from clmsite.console.roles import reviewer_required, signed_in_user, viewer_required
+from clmsite.patterns import selectors, services, whitelist
+from clmsite.patterns.models import ENGINE_FIELDS
+from clmsite.patterns.views.shared import refusal_as_message, render_section, tenant_or_404
+
+TOP_PATTERNS = 20
+
+
+def _number(text: str | None, otherwise: int) -> int:
+    return int(text) if text and text.isdecimal() and len(text) < 10 else otherwise
+
+
+@viewer_required
+def savings(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    patterns = selectors.with_usage(selectors.visible_patterns(owner, signed_in_user(request)))
+    top = patterns.filter(passes_saved__gt=0).order_by("-passes_saved")[:TOP_PATTERNS]
+    usage = selectors.usage(owner)
+    return render_section(request, owner, "patterns/savings.html", "savings", usage=usage, top=top)
+
+
+@viewer_required
+def version_list(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    page = paginate(request, selectors.versions(owner))
+    return render_section(request, owner, "patterns/versions.html", "versions", page=page)
+
+
+@reviewer_required
+def version_detail(request: HttpRequest, tenant: str, number: int) -> HttpResponse:
+    """What changes from the version in `?from=`, by default the one before."""
+    owner = tenant_or_404(tenant)
+    version = get_object_or_404(owner.whitelist_versions, number=number)
+    base = _number(request.GET.get("from"), number - 1)
+    earlier = get_object_or_404(owner.whitelist_versions, number=base) if base else None
+    diff = whitelist.diff(whitelist.rows_of(earlier), whitelist.rows_of(version))
+    changed = [(new, selectors.field_changes(old, new, ENGINE_FIELDS)) for old, new in diff.changed]
+    context = {"version": version, "base": base, "diff": diff, "changed": changed}
+    return render_section(request, owner, "patterns/version.html", "versions", **context)
+
+
+@reviewer_required
+@require_POST
+def roll_back(request: HttpRequest, tenant: str, number: int) -> HttpResponse:
+    version = get_object_or_404(tenant_or_404(tenant).whitelist_versions, number=number)
+    seen = _number(request.POST.get("current"), 0)
+    with refusal_as_message(request):
+        latest = services.roll_back(version, signed_in_user(request), seen)
+        messages.success(request, f"Rolled back: version {latest.number} equals version {number}.")
+    return redirect("patterns:versions", tenant)

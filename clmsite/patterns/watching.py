@@ -1,0 +1,74 @@
+"""Applies edits to each tenant's watched YAML file."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+
+from clmsite.patterns import services, yaml_file
+from clmsite.patterns.changes import writing
+from clmsite.patterns.models import WatchedFile
+from clmsite.tenants.models import Tenant
+
+AUTHOR = "watched file"
+SETTLE_SECONDS = 0.5
+"""A file changed more recently than this may be half written."""
+
+
+def watched_path(slug: str) -> Path:
+    folder = settings.CLM.patterns_dir or settings.CLM.data_dir / "patterns"
+    path = Path(folder, f"{slug}.yaml").expanduser()
+    short = path.with_suffix(".yml")
+    return short if short.exists() and not path.exists() else path
+
+
+def check_files() -> None:
+    for pk, slug, seen in Tenant.objects.values_list("pk", "slug", "watched_file__signature"):
+        signature = _signature(slug)
+        if signature is not None and signature != (seen or ""):
+            _read(Tenant.objects.get(pk=pk), signature)
+
+
+def _signature(slug: str) -> str | None:
+    """Empty if there is no file, and None while it is being written."""
+    try:
+        facts = watched_path(slug).stat()
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        return str(error.strerror)
+    if 0 <= time.time() - facts.st_mtime < SETTLE_SECONDS:
+        return None
+    return f"{facts.st_ino}:{facts.st_size}:{facts.st_ctime_ns}"
+
+
+def _read(tenant: Tenant, signature: str) -> None:
+    problem = ""
+    try:
+        if signature:
+            with watched_path(tenant.slug).open("rb") as file:
+                _apply(tenant, yaml_file.load(file))
+    except OSError as error:
+        problem = f"The file cannot be read: {error.strerror}."
+    except ValidationError as error:
+        problem = " ".join(error.messages)
+    WatchedFile.objects.update_or_create(
+        tenant=tenant, defaults={"signature": signature, "error": problem}
+    )
+
+
+def _apply(tenant: Tenant, entries: list[yaml_file.Entry]) -> None:
+    """Only what was edited, so that a save does not overrule decisions about other patterns."""
+    hashes = {
+        entry["slug"]: hashlib.sha256(json.dumps(entry, sort_keys=True).encode()).hexdigest()[:16]
+        for entry in entries
+    }
+    with writing(tenant):
+        state, _ = WatchedFile.objects.get_or_create(tenant=tenant)
+        before, state.entries = state.entries, hashes
+        edited = [entry for entry in entries if before.get(entry["slug"]) != hashes[entry["slug"]]]
+        services.import_patterns(tenant, AUTHOR, edited, retire=before.keys() - hashes.keys())
+        state.save()

@@ -1,0 +1,126 @@
+"""Versions of a tenant's whitelist: publishing, comparing, and handing them to the workers."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ValidationError
+from django.db.models import Max, OuterRef, Subquery
+
+from clm_engine import protocol
+from clmsite.patterns.models import ENGINE_FIELDS, Change, Pattern, Status, Version, values_of
+from clmsite.tenants.models import Tenant
+from clmsite.workers import manifest
+
+MAX_PATTERNS = 10_000
+MAX_CHARS = 1_000_000
+
+Row = Any
+"""A row of `Pattern.history`: a pattern as it was."""
+
+
+class Replaced(NamedTuple):
+    old: Row
+    new: Row
+
+
+@dataclass(frozen=True)
+class Diff:
+    added: list[Row]
+    changed: list[Replaced]
+    removed: list[Row]
+
+
+def current_version(tenant: Tenant) -> Version | None:
+    return tenant.whitelist_versions.first()
+
+
+def rows_of(version: Version | None) -> list[Row]:
+    return _load(version.rows) if version else []
+
+
+def _load(row_ids: list[int]) -> list[Row]:
+    rows = Pattern.history.filter(history_id__in=row_ids).only("id", "slug", *ENGINE_FIELDS)
+    by_id = {row.history_id: row for row in rows.order_by()}
+    return [by_id[row_id] for row_id in row_ids]
+
+
+def for_engine(rows: list[Row]) -> tuple[protocol.Pattern, ...]:
+    return tuple(
+        protocol.Pattern(
+            id=row.slug,
+            texts=(row.text, *row.variants),
+            mode=row.mode,
+            min_confidence=row.min_confidence,
+            freshness_ttl=row.freshness_ttl,
+        )
+        for row in rows
+    )
+
+
+def approved_patterns(tenant: Tenant) -> tuple[protocol.Pattern, ...]:
+    return for_engine(rows_of(current_version(tenant)))
+
+
+def diff(old: list[Row], new: list[Row]) -> Diff:
+    before, after = ({row.id: row for row in rows} for rows in (old, new))
+    return Diff(
+        added=[row for row in new if row.id not in before],
+        changed=[
+            Replaced(before[row.id], row)
+            for row in new
+            if row.id in before
+            and values_of(before[row.id], ENGINE_FIELDS) != values_of(row, ENGINE_FIELDS)
+        ],
+        removed=[row for row in old if row.id not in after],
+    )
+
+
+def publish(change: Change) -> None:
+    """Add a version if workers would see a difference. Call it in the change's transaction."""
+    approved = change.tenant.patterns.filter(status=Status.APPROVED).values_list("pk", flat=True)
+    history = Pattern.history.filter(id__in=approved).order_by()
+    latest = dict(history.values_list("id").annotate(Max("history_id")))
+    row_ids = [latest[pk] for pk in approved]
+    if len(row_ids) > MAX_PATTERNS:
+        raise ValidationError(f"A whitelist has at most {MAX_PATTERNS:,} patterns.")
+    previous = current_version(change.tenant)
+    old, new = rows_of(previous), _load(row_ids)
+    patterns = for_engine(new)
+    if patterns == for_engine(old):
+        return
+    if sum(len(text) for pattern in patterns for text in pattern.texts) > MAX_CHARS:
+        raise ValidationError(f"A whitelist has at most {MAX_CHARS:,} characters of text.")
+    Version.objects.create(
+        tenant=change.tenant,
+        number=previous.number + 1 if previous else 1,
+        change=change,
+        rows=row_ids,
+        size=len(row_ids),
+        **{name: len(rows) for name, rows in vars(diff(old, new)).items()},
+    )
+
+
+def current_manifest() -> protocol.Manifest:
+    """One small query, unless a version is new."""
+    newest = Version.objects.filter(tenant=OuterRef("pk")).values("number")[:1]
+    tenants = Tenant.objects.annotate(number=Subquery(newest)).filter(number__isnull=False)
+    return _manifest(tuple(tenants.values_list("cache_identity", "number")))
+
+
+@lru_cache(maxsize=1)
+def _manifest(versions: tuple[tuple[str, int], ...]) -> protocol.Manifest:
+    return protocol.Manifest(
+        whitelists={identity: _whitelist(identity, number) for identity, number in versions}
+    )
+
+
+@lru_cache(maxsize=64)
+def _whitelist(cache_identity: str, number: int) -> protocol.Whitelist:
+    version = Version.objects.filter(tenant__cache_identity=cache_identity, number=number).first()
+    return protocol.Whitelist(version=number, patterns=for_engine(rows_of(version)))
+
+
+def deliver() -> None:
+    """Give the workers the current whitelists, whichever process published them."""
+    manifest.publish(current_manifest())

@@ -1,0 +1,33 @@
+// Sends a form's file with a progress bar.
+
+const form = document.querySelector("[data-upload]");
+const [bar, button] = ["progress", "button"].map((tag) => form.querySelector(tag));
+
+function refuse(problem) {
+  const input = form.elements.file;
+  input.setCustomValidity(problem);
+  input.reportValidity();
+  input.setCustomValidity("");
+}
+
+function finish(request) {
+  [bar.hidden, button.disabled] = [true, false];
+  const field = request.response?.querySelector("[data-upload-field]");
+  if (field) form.querySelector("[data-upload-field]").replaceWith(field);
+  else if (request.status === 200) location.assign(request.responseURL);
+  else refuse(request.status ? `The server answered with error ${request.status}.` : "The server cannot be reached.");
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const input = form.elements.file;
+  const limit = Number(input.dataset.maxBytes);
+  if (input.files[0].size > limit) return refuse(`The file is over the limit of ${limit >> 20} MiB.`);
+  const request = new XMLHttpRequest(); // fetch does not report the progress of an upload.
+  request.responseType = "document";
+  request.upload.addEventListener("progress", ({ loaded, total }) => (bar.value = loaded / total));
+  request.addEventListener("loadend", () => finish(request));
+  request.open("POST", location.href);
+  request.send(new FormData(form));
+  [bar.hidden, bar.value, button.disabled] = [false, 0, true];
+});
