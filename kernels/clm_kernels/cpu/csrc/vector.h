@@ -9,7 +9,9 @@
 #define FLOAT16 2
 
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
