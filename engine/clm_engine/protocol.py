@@ -6,6 +6,7 @@ from typing import Literal
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 SuffixMode = Literal["off", "verify", "splice"]
 DType = Literal["float32", "bfloat16", "float16"]
+Priority = Literal["interactive", "batch"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,8 @@ class Request:
     prefix_cache: bool = True
     """When false, the request neither reads nor writes the prefix cache."""
     suffix: SuffixOptions = field(default_factory=SuffixOptions)
+    priority: Priority = "interactive"
+    """Interactive requests go ahead of batch ones, which still get a share."""
 
 
 @dataclass(frozen=True)
