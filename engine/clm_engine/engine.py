@@ -140,7 +140,7 @@ class Engine:
     def _forward(
         self, token_counts: dict[Reply, int], drafts: dict[Reply, list[int]]
     ) -> dict[Reply, list[Sample]]:
-        """Samples for each reply whose gap closes: its next token, and one after each draft token."""
+        """For each reply whose gap closes: its next token, and one after each draft token."""
         spans: list[Span] = []
         rows: list[Row] = []
         row_ranges: dict[Reply, slice] = {}

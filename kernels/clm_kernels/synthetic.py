@@ -62,7 +62,7 @@ class RandomWeights:
         )
 
     def _matrix(self, generator: torch.Generator, outputs: int, inputs: int) -> Tensor:
-        values = torch.randn(outputs, inputs, generator=generator) / inputs**0.5
+        values: Tensor = torch.randn(outputs, inputs, generator=generator) / inputs**0.5
         return values.half().bfloat16().to(self.dtype)
 
     def _vector(self, generator: torch.Generator, size: int) -> Tensor:

@@ -76,7 +76,7 @@ def _begun_at(tokens: list[int], tokenizer: Tokenizer) -> int:
     size = 0
     for count, token in enumerate(tokens, 1):
         # A byte-level vocabulary spells each byte as one character.
-        size += 0 if token == PLACEHOLDER else len(tokenizer.id_to_token(token))
+        size += 0 if token == PLACEHOLDER else len(tokenizer.id_to_token(token) or "")
         if count >= _BEGUN_TOKENS and size >= _BEGUN_BYTES:
             return count
     return len(tokens)

@@ -16,6 +16,7 @@ MAX_DRAFT_TOKENS = 16
 _PAYS_WHEN_ALONE = 0.5
 """A token this likely that goes unchecked in a shared step was cut by load."""
 _SPLICED = "splice"
+_TOKENS_TO_ENTER = 3
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Speculator:
         self._progress: dict[Reply, _Progress] = {}
         self._drafter: Drafter | None = None
         self._splicer: Splicer | None = None
+        self._spliceable: set[tuple[str, str]] = set()
         if model.tokenizer and model.end_tokens:
             self._drafter = Drafter(model.tokenizer, model.end_tokens[0])
             self.budget = DraftBudget(measure_cost(model.backend, window))
@@ -44,6 +46,12 @@ class Speculator:
     def set_whitelists(self, whitelists: Mapping[str, Whitelist]) -> None:
         if self._drafter:
             self._drafter.set_whitelists(whitelists)
+        self._spliceable = {
+            (tenant, pattern.id)
+            for tenant, whitelist in whitelists.items()
+            for pattern in whitelist.patterns
+            if pattern.mode == "splice"
+        }
 
     def draft(self, token_counts: Mapping[Reply, int]) -> dict[Reply, list[int]]:
         """Tokens for the pass to check after each decoding reply's newest one."""
@@ -53,6 +61,8 @@ class Speculator:
             return {}
         for reply, progress in drafting.items():
             progress.draft = progress.session.propose(min(MAX_DRAFT_TOKENS, reply.remaining - 1))
+            if progress.splice and not progress.splice.capture:
+                self._stop_inside_splice(progress.draft, reply.request.tenant)
         lengths = self.budget.choose(
             [drafting[reply].draft.chances if reply in drafting else () for reply in decoding],
             [len(reply.tokens) for reply in decoding],
@@ -95,6 +105,14 @@ class Speculator:
         summary.drafts.pop(_SPLICED, None)
         for pattern_id, spliced in progress.splice.tallies.items() if progress.splice else ():
             _add_splices(summary.patterns.setdefault(pattern_id, PatternTally()), spliced)
+
+    def _stop_inside_splice(self, draft: Draft, tenant: str) -> None:
+        """A draft that ran through the whole phrase would leave nothing to splice."""
+        owners = [pattern_id for _, pattern_id in draft.origins]
+        inside = [at for at, owner in enumerate(owners) if (tenant, owner) in self._spliceable]
+        if len(inside) > _TOKENS_TO_ENTER:
+            cut = inside[_TOKENS_TO_ENTER]
+            del draft.tokens[cut:], draft.chances[cut:], draft.origins[cut:]
 
     def _catch_up(self, reply: Reply) -> _Progress | None:
         """Tell the reply's session what is new. It starts late, not to delay the first token."""

@@ -11,7 +11,9 @@ _HEAT_HALF_LIFE = 600.0
 
 @dataclass
 class Entry:
+    tokens: list[int]
     kv: Tensor
+    """Of all the tokens but the last."""
     position: int
     """Where the first token lay."""
     context: Tensor

@@ -66,7 +66,7 @@ class Splicer:
                 state.capture = None
                 if reply.lease.exact >= end - 1:
                     kv = self._backend.gather(kv_slots(reply.lease.pages, capture.start, end - 1))
-                    entry = Entry(kv, capture.start, capture.context, time.monotonic())
+                    entry = Entry(capture.tokens, kv, capture.start, capture.context, time.monotonic())
                     self._pool.put(capture.key, entry)
 
     def splice(self, reply: Reply, state: SpliceState, phrase: PhraseAhead) -> bool:
@@ -79,11 +79,12 @@ class Splicer:
             return False
         request, pattern, start = reply.request, phrase.pattern, reply.lease.computed
         tokens = [reply.tokens[-1], *phrase.tokens]
-        key = (request.tenant, request.cache_salt, pattern.id, phrase.variant, *tokens)
+        # Replies enter a phrase at different tokens, so an entry is known by where it ends.
+        key = (request.tenant, request.cache_salt, pattern.id, phrase.variant, *tokens[-2:])
         context = self._verifier.encode(reply.tokens, len(reply.tokens) - phrase.entered)
         now = time.monotonic()
         entry = self._pool.get(key, now)
-        if entry is None:
+        if entry is None or entry.tokens[-len(tokens) :] != tokens:
             miss = None
         elif now - entry.stored_at > pattern.freshness_ttl:
             miss = "expired"
@@ -110,7 +111,8 @@ class Splicer:
         if earlier % AUDIT_EVERY == 0:
             self._audit(reply, state, pattern_id, tokens)
         slots = kv_slots(lease.pages, start, start + len(tokens) - 1)
-        self._backend.scatter(slots, entry.kv, shift=start - entry.position)
+        skipped = len(entry.tokens) - len(tokens)
+        self._backend.scatter(slots, entry.kv[:, :, skipped:], start - entry.position - skipped)
         for token in tokens[1:]:
             if not reply.finished:
                 reply.emit(Sample(token))

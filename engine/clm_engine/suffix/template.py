@@ -46,7 +46,7 @@ class Template:
         literals = [literal for literal in self.literals if literal]
         # Each literal's search only moves forward, so no stretch of text is searched twice.
         found = [-1] * len(literals)
-        occurrences = []
+        occurrences: list[Occurrence] = []
         start = text.find(literals[0])
         while start >= 0:
             end = start + len(literals[0])

@@ -1,4 +1,4 @@
-"""The cache and scheduler over a pretend pool, whose slots hold the prefix they were computed for."""
+"""The cache and scheduler over a pretend pool, whose slots hold the prefix that made them."""
 
 from collections import Counter
 

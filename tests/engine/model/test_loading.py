@@ -78,7 +78,7 @@ def test_logits_match_transformers(tmp_path, family, kernels):
 
 def test_smollm2_matches_transformers_in_every_dtype():
     folder = resolve_model(MODEL)
-    text = "<|im_start|>user\nWhere is order 48213? 订单在哪里？<|im_end|>\n<|im_start|>assistant\nIt is"
+    text = "<|im_start|>user\nOrder 48213? 订单在哪<|im_end|>\n<|im_start|>assistant\nIt is"
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
