@@ -6,10 +6,19 @@ from collections.abc import Iterable
 import torch
 
 from clm_engine import sizing
+from clm_engine.cache.identity import PrefixJournal
 from clm_engine.cache.kv_cache import KVCache
 from clm_engine.errors import InvalidRequestError
 from clm_engine.model.loader import Model, load_model
-from clm_engine.protocol import EngineConfig, EngineInfo, EngineStats, Manifest, Output, Request
+from clm_engine.protocol import (
+    EngineConfig,
+    EngineInfo,
+    EngineStats,
+    Manifest,
+    Output,
+    Request,
+    open_choices,
+)
 from clm_engine.reply import Reply
 from clm_engine.sampler import Row, Sample, sample
 from clm_engine.scheduler import Scheduler
@@ -65,10 +74,14 @@ class Engine:
         check_request(request, self.info)
         if request.id in self._replies:
             raise InvalidRequestError(f"A request with the id {request.id!r} is already running.")
-        self._replies[request.id] = replies = [
+        replies = [
             Reply(request, index, self._vocabulary, self._model.end_tokens, self.info.window)
-            for index in range(request.sampling.n)
+            for index in open_choices(request)
         ]
+        unfinished = [earlier for earlier in request.resume if not earlier.finished]
+        for reply, earlier in zip(replies, unfinished, strict=False):
+            reply.resume(earlier)
+        self._replies[request.id] = replies
         for reply in replies:
             self._scheduler.add(reply)
 
@@ -81,6 +94,11 @@ class Engine:
 
     def apply_manifest(self, manifest: Manifest) -> None:
         self._speculator.set_whitelists(manifest.whitelists)
+
+    def journal_prefixes(self) -> PrefixJournal:
+        """Start naming what enters and leaves the prefix cache. Call it before any request."""
+        self._cache.tree.journal = journal = PrefixJournal(self.info.model)
+        return journal
 
     def step(self) -> list[Output]:
         """Run one forward pass."""
@@ -109,7 +127,7 @@ class Engine:
         try:
             for request in requests:
                 self.add(request)
-                for index in range(request.sampling.n):
+                for index in open_choices(request):
                     whole[request.id, index] = Output(request_id=request.id, index=index)
             while self.has_work:
                 for part in self.step():

@@ -53,20 +53,6 @@ class SuffixOptions:
     """Also draft from, and add to, the recent replies of this tenant and salt."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    id: str
-    prompt: list[int]
-    sampling: SamplingParams = field(default_factory=SamplingParams)
-    tenant: str = ""
-    cache_salt: str = ""
-    prefix_cache: bool = True
-    """When false, the request neither reads nor writes the prefix cache."""
-    suffix: SuffixOptions = field(default_factory=SuffixOptions)
-    priority: Priority = "interactive"
-    """Interactive requests go ahead of batch ones, which still get a share."""
-
-
 @dataclass(frozen=True)
 class Logprob:
     token_id: int
@@ -78,6 +64,48 @@ class Logprob:
 class TokenLogprobs:
     chosen: Logprob
     top: list[Logprob]
+
+
+@dataclass(kw_only=True)
+class Resume:
+    """How far one choice came in another engine. Give it each of that engine's outputs."""
+
+    token_ids: list[int] = field(default_factory=list)
+    held_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    forward_passes: int = 0
+    spliced_tokens: int = 0
+    finished: bool = False
+
+    def add(self, output: "Output") -> None:
+        if output.token_ids:
+            self.token_ids += output.token_ids
+            self.held_logprobs, self.spliced_tokens = output.held_logprobs, output.spliced_tokens
+            self.forward_passes += 1
+        self.finished = output.finish is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    prompt: list[int]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    grammar: str = ""
+    """What the reply must match, in llguidance's Lark syntax."""
+    tenant: str = ""
+    cache_salt: str = ""
+    prefix_cache: bool = True
+    """When false, the request neither reads nor writes the prefix cache."""
+    suffix: SuffixOptions = field(default_factory=SuffixOptions)
+    priority: Priority = "interactive"
+    """Interactive requests go ahead of batch ones, which still get a share."""
+    resume: tuple[Resume, ...] = ()
+    """One for each choice, to go on with a request that began elsewhere with the same seed."""
+
+
+def open_choices(request: Request) -> list[int]:
+    """The indexes of the choices that are still to be generated."""
+    finished = {index for index, earlier in enumerate(request.resume) if earlier.finished}
+    return [index for index in range(request.sampling.n) if index not in finished]
 
 
 @dataclass(kw_only=True)
@@ -120,11 +148,13 @@ class Finish:
     prefill_ms: float = 0.0
     decode_ms: float = 0.0
     drafts: dict[str, DraftTally] = field(default_factory=dict)
-    """By source: `pattern`, `context`, `prediction` or `recent`."""
+    """By source: `pattern`, `context`, `prediction`, `recent` or `grammar`."""
     patterns: dict[str, PatternTally] = field(default_factory=dict)
     """By pattern id."""
     spliced_tokens: int = 0
     """Above zero, the reply is approximate."""
+    worker: str = ""
+    """Set by a dispatcher that moved the request."""
 
 
 @dataclass(kw_only=True)
@@ -138,6 +168,10 @@ class Output:
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     cached_tokens: int | None = None
     """Set on one early output with no text, when the request leaves the queue."""
+    held_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    """Only for `Resume`: those of the tokens so far whose text is still held back."""
+    spliced_tokens: int = 0
+    """Only for `Resume`: how many of the tokens so far were spliced."""
     finish: Finish | None = None
 
 

@@ -3,7 +3,16 @@
 import time
 from collections import deque
 
-from clm_engine.protocol import Finish, FinishReason, Logprob, Output, Request, TokenLogprobs
+from clm_engine.errors import InvalidRequestError
+from clm_engine.protocol import (
+    Finish,
+    FinishReason,
+    Logprob,
+    Output,
+    Request,
+    Resume,
+    TokenLogprobs,
+)
 from clm_engine.sampler import Sample, SamplingState
 from clm_engine.scheduler import Job
 from clm_engine.text.detokenizer import Detokenizer, Vocabulary
@@ -21,7 +30,7 @@ class Reply(Job):
         window: int,
     ) -> None:
         scope = (request.tenant, request.cache_salt) if request.prefix_cache else None
-        super().__init__(list(request.prompt), scope)
+        super().__init__(list(request.prompt), scope, yields=request.priority == "batch")
         params = request.sampling
         self.request = request
         self.sampling = SamplingState(params, request.prompt, index)
@@ -48,7 +57,21 @@ class Reply(Job):
         """Note the cache hit. What a preempted reply finds again later is its own work."""
         if self._admitted is None:
             self._admitted = time.perf_counter()
-            self.summary.cached_tokens = self._output.cached_tokens = self.lease.computed
+            cached = min(self.lease.computed, self.summary.prompt_tokens)
+            self.summary.cached_tokens = self._output.cached_tokens = cached
+
+    def resume(self, earlier: Resume) -> None:
+        """Emit the earlier tokens to no one, which leaves every state as it was after them."""
+        for token in earlier.token_ids:
+            self.emit(Sample(token))
+            if self.finished:
+                raise InvalidRequestError("The reply to resume has already ended.", "resume")
+        self.take_output()
+        places = [place for place, _ in self._held_logprobs]
+        self._held_logprobs = deque(zip(places, earlier.held_logprobs, strict=False))
+        self.summary.forward_passes = earlier.forward_passes
+        self.summary.spliced_tokens = earlier.spliced_tokens
+        self._first_token = None
 
     def emit(self, sample: Sample) -> None:
         token = sample.token
@@ -91,6 +114,9 @@ class Reply(Job):
             output.logprobs.append(held.popleft()[1])
         if not (output.token_ids or output.finish or output.cached_tokens is not None):
             return None
+        if held and not self.finished:
+            output.held_logprobs = [logprobs for _, logprobs in held]
+        output.spliced_tokens = self.summary.spliced_tokens
         self._output = Output(request_id=output.request_id, index=output.index)
         return output
 

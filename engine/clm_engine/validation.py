@@ -3,7 +3,7 @@
 import math
 
 from clm_engine.errors import InvalidRequestError
-from clm_engine.protocol import EngineInfo, Request, SamplingParams
+from clm_engine.protocol import EngineInfo, Request, SamplingParams, open_choices
 
 MAX_CHOICES = 16
 MAX_STOPS = 16
@@ -38,12 +38,15 @@ def check_request(request: Request, info: EngineInfo) -> None:
         ("messages", prompt),
         ("prediction", request.suffix.prediction),
         ("logit_bias", request.sampling.logit_bias),
+        *(("resume", earlier.token_ids) for earlier in request.resume),
     ):
         if tokens and not 0 <= min(tokens) <= max(tokens) < info.vocab_size:
             raise InvalidRequestError(
                 f"Token ids in {param} must lie between 0 and {info.vocab_size - 1}.", param
             )
     _check_sampling(request.sampling)
+    if request.resume and (len(request.resume) != request.sampling.n or not open_choices(request)):
+        raise InvalidRequestError("resume needs every choice, and one unfinished.", "resume")
 
 
 def _check_sampling(sampling: SamplingParams) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from clm_engine.cache.identity import PrefixJournal, page_name, root_name
 from clm_kernels.batch import PAGE_TOKENS
 
 Scope = tuple[str, str]
@@ -25,6 +26,8 @@ class Node:
     children: list["Node"] = field(default_factory=list)
     """Sorted, so that the best match for any tokens is beside their insertion point."""
     users: int = 0
+    name: int | None = None
+    """Of a full page, in a tree that keeps a journal."""
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -39,6 +42,8 @@ class PrefixTree:
         self._roots: dict[Scope, Node] = {}
         # Oldest first. Paths are unlocked from the leaf up, so the first node is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
+        self.journal: PrefixJournal | None = None
+        """Set it while the tree is empty, to learn which full pages come and go."""
 
     @property
     def idle_pages(self) -> int:
@@ -73,10 +78,12 @@ class PrefixTree:
         if before and before.tokens == tokens[: len(before.tokens)]:
             redundant = before.page
             before.tokens, before.page = tokens, page
+            self._announce(before, parent)
             return before, redundant
         node = Node(parent.scope, parent, tokens, page)
         parent.children.insert(at, node)
         self._idle[node] = None
+        self._announce(node, parent)
         return node, None
 
     def lock(self, nodes: Sequence[Node]) -> None:
@@ -107,6 +114,8 @@ class PrefixTree:
         del siblings[bisect_left(siblings, node.tokens, key=_tokens)]
         if node.parent.parent is None:
             self._drop_if_empty(node.parent)
+        if self.journal and node.name is not None:
+            self.journal.note(node.name, cached=False)
         return node.page
 
     def __iter__(self) -> Iterator[Node]:
@@ -115,6 +124,13 @@ class PrefixTree:
             node = pending.pop()
             pending += node.children
             yield node
+
+    def _announce(self, node: Node, parent: Node) -> None:
+        if self.journal and len(node.tokens) == PAGE_TOKENS:
+            if parent.name is None:
+                parent.name = root_name(self.journal.model, parent.scope)
+            node.name = page_name(parent.name, node.tokens)
+            self.journal.note(node.name, cached=True)
 
     def _drop_if_empty(self, root: Node) -> None:
         if not root.users and not root.children:
