@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from clm_engine.protocol import Logprob, TokenLogprobs
-from clmsite.gateway.exchange import Choice
+from clmsite.gateway.exchange import Exchange
+from clmsite.gateway.tool_calls import CallReader
 from clmsite.monitoring.models import RequestRecord
 
 Json = dict[str, Any]
@@ -18,20 +19,36 @@ def envelope(record: RequestRecord, kind: str) -> Json:
     return {"id": record.request_id, "object": kind, "created": created, "model": record.model}
 
 
-def completion(record: RequestRecord, choices: Sequence[Choice], with_logprobs: bool) -> Json:
+def completion(exchange: Exchange, with_logprobs: bool) -> Json:
+    record = exchange.record
     return {
         **envelope(record, "chat.completion"),
-        "choices": [
-            {
-                "index": index,
-                "message": {"role": "assistant", "content": "".join(choice.texts), "refusal": None},
-                "logprobs": logprobs(choice.logprobs) if with_logprobs else None,
-                "finish_reason": choice.finish and choice.finish.reason,
-            }
-            for index, choice in enumerate(choices)
-        ],
+        "choices": [_choice(exchange, at, with_logprobs) for at in range(len(exchange.choices))],
         "usage": usage(record),
         "clm": report(record),
+    }
+
+
+def assistant_message(exchange: Exchange, index: int = 0) -> Json:
+    """A finished choice as its client got it, streamed or not, and would send it back."""
+    message: Json = _choice(exchange, index, with_logprobs=False)["message"]
+    return message
+
+
+def call_reader(exchange: Exchange, index: int) -> CallReader | None:
+    syntax = exchange.call_syntax
+    return CallReader(syntax, exchange.record.request_id, index) if syntax else None
+
+
+def _choice(exchange: Exchange, index: int, with_logprobs: bool) -> Json:
+    choice, reader = exchange.choices[index], call_reader(exchange, index)
+    text, reason = "".join(choice.texts), choice.finish.reason if choice.finish else None
+    fields = reader.whole(text) if reader else {"content": text}
+    return {
+        "index": index,
+        "message": {"role": "assistant", **fields, "refusal": None},
+        "logprobs": logprobs(choice.logprobs) if with_logprobs else None,
+        "finish_reason": reader.finish_reason(reason) if reader else reason,
     }
 
 

@@ -7,11 +7,12 @@ from django.conf import settings
 from django.http import HttpResponseBase
 
 from clm_engine.errors import InvalidRequestError
-from clmsite.gateway import bodies, errors
+from clmsite.gateway import bodies, catalog, errors
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.preparation import prepare
 from clmsite.gateway.streaming import EventStream, wait_for
+from clmsite.gateway.tool_calls import CallSyntax
 from clmsite.monitoring.models import Source
 from clmsite.tenants.access import Caller
 from clmsite.workers import registry
@@ -55,6 +56,10 @@ async def _answer(exchange: Exchange, body: bytes) -> HttpResponseBase:
         raise errors.body_too_large(settings.CLM.max_body_bytes)
     exchange.enter_queue(settings.CLM.max_queue)
     chat, request = await prepare(exchange.caller, body, exchange.record)
+    if names := chat.offer.callable:
+        exchange.call_syntax = CallSyntax(
+            catalog.find(chat.model).prompts.call_format.tagged, names
+        )
     dispatcher = registry.current()
     if dispatcher is None:
         raise WorkerUnavailableError
@@ -68,7 +73,7 @@ async def _answer(exchange: Exchange, body: bytes) -> HttpResponseBase:
         return exchange.error.response()
     if chat.stream:
         return EventStream(exchange, chat.include_usage)
-    completion = bodies.completion(exchange.record, exchange.choices, bool(chat.logprobs))
+    completion = bodies.completion(exchange, bool(chat.logprobs))
     return errors.json_response(completion)
 
 

@@ -13,6 +13,7 @@ from clmsite.gateway import metrics
 from clmsite.gateway.accounting import account
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.rate_limits import limiter
+from clmsite.gateway.tool_calls import CallSyntax
 from clmsite.monitoring import recorder
 from clmsite.monitoring.models import RequestRecord, Status
 from clmsite.tenants.access import Caller
@@ -41,6 +42,8 @@ class Exchange:
             policy_version=caller.policy_version,
         )
         self.choices: list[Choice] = []
+        self.call_syntax: CallSyntax | None = None
+        """Set when the choices may call tools."""
         self.error: ApiError | None = None
         self.admitted = asyncio.Event()
         """Set once the cache hit is known, or the exchange is done."""

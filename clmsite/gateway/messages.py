@@ -1,5 +1,6 @@
 """The many forms in which clients send a message, and the one that chat templates read."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
@@ -82,10 +83,26 @@ def _plain(message: ChatMessage, param: str) -> dict[str, Any]:
 
 
 def _plain_call(call: ToolCall) -> dict[str, Any]:
-    """Templates expect arguments as an object. Text that is not one stays as the model wrote it."""
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
-        with suppress(InvalidRequestError):
-            arguments = json_body.decode(arguments.encode(), _ARGUMENTS)
+        arguments = _plain_arguments(arguments)
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id or "", "type": "function", "function": function}
+
+
+def _plain_arguments(text: str) -> str | dict[str, Any]:
+    """What renders as the model most likely wrote it, so that its call is found in the cache.
+
+    Many clients parse arguments and write them again, so a library's spelling gives way to the
+    template's. Any other text, valid or not, must be the model's own, and stays as it is.
+    """
+    with suppress(InvalidRequestError):
+        value = json_body.decode(text.encode(), _ARGUMENTS)
+        spellings = (
+            json.dumps(value, ensure_ascii=escaped, separators=separators)
+            for escaped in (False, True)
+            for separators in ((", ", ": "), (",", ":"))
+        )
+        if text in spellings:
+            return value
+    return text

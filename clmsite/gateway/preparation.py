@@ -16,6 +16,7 @@ from clm_engine.text.prompt import Piece
 from clm_engine.validation import check_request
 from clmsite.gateway import catalog, schema
 from clmsite.gateway.errors import ApiError
+from clmsite.gateway.formats import reply_grammar
 from clmsite.gateway.messages import plain_messages, plain_text
 from clmsite.gateway.schema import ChatRequest
 from clmsite.monitoring.models import RequestRecord
@@ -45,9 +46,10 @@ async def prepare(
     model = catalog.find(chat.model)
     record.model = model.info.model
     policy, sampling = _resolve_policy(caller, chat), chat.sampling()
+    grammar = await reply_grammar(chat, model.prompts)
 
     messages = await _call(large, lambda: plain_messages(chat.messages))
-    pieces = await _call(large, lambda: model.prompts.render(messages))
+    pieces = await _call(large, lambda: model.prompts.render(messages, chat.offer.tools))
     record.conversation = _conversation_hash(caller, chat, messages)
 
     started = time.perf_counter()
@@ -62,6 +64,7 @@ async def prepare(
         id=record.request_id,
         prompt=prompt,
         sampling=sampling,
+        grammar=grammar,
         tenant=caller.cache_identity,
         cache_salt=chat.cache_salt or "",
         prefix_cache=policy.prefix_cache,

@@ -1,5 +1,6 @@
 """The body of a chat request. As at OpenAI, null means the default; unknown fields are ignored."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,6 +10,7 @@ from clm_engine.errors import InvalidRequestError
 from clm_engine.protocol import SamplingParams, SuffixMode
 from clmsite.gateway import json_body
 from clmsite.gateway.messages import ChatMessage, Content
+from clmsite.gateway.tools import Offer, ToolChoice, read_offer
 
 _NO_LIMIT = 2**31
 
@@ -37,8 +39,13 @@ class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
+class JsonSchemaFormat(msgspec.Struct):
+    schema: dict[str, Any]
+
+
 class ResponseFormat(msgspec.Struct):
-    type: str | None = None
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: JsonSchemaFormat | None = None
 
 
 class Prediction(msgspec.Struct):
@@ -46,7 +53,7 @@ class Prediction(msgspec.Struct):
     content: Content = None
 
 
-class ChatRequest(msgspec.Struct):
+class ChatRequest(msgspec.Struct, dict=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     model: Annotated[str, Meta(max_length=4096)] | None = None
     stream: bool | None = None
@@ -73,8 +80,9 @@ class ChatRequest(msgspec.Struct):
     user: str | None = None
     clm: ClmOptions | None = None
 
-    tools: list[msgspec.Raw] | None = None
-    tool_choice: str | dict[str, msgspec.Raw] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool | None = None
     functions: list[msgspec.Raw] | None = None
     function_call: str | dict[str, msgspec.Raw] | None = None
     response_format: ResponseFormat | None = None
@@ -83,6 +91,11 @@ class ChatRequest(msgspec.Struct):
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
+
+    @cached_property
+    def offer(self) -> Offer:
+        """`offer.tools` is what the prompt is rendered with."""
+        return read_offer(self.tools or [], self.tool_choice, self.parallel_tool_calls is not False)
 
     def sampling(self) -> SamplingParams:
         """The engine checks the ranges."""
@@ -136,11 +149,8 @@ def _unsupported(chat: ChatRequest) -> dict[str, object]:
     options = chat.clm or ClmOptions()
     supported = options.overrides()
     return {
-        "tools": chat.tools and chat.tool_choice != "none",
         "functions": chat.functions and chat.function_call != "none",
-        "tool_choice": chat.tool_choice and chat.tool_choice not in ("auto", "none"),
         "function_call": chat.function_call and chat.function_call not in ("auto", "none"),
-        "response_format": chat.response_format and chat.response_format.type not in (None, "text"),
         "modalities": set(chat.modalities or ()) - {"text"},
         **{
             f"clm.{name}": getattr(options, name)

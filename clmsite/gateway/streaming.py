@@ -11,6 +11,7 @@ from clm_engine.protocol import Output
 from clmsite.gateway import bodies
 from clmsite.gateway.bodies import Json
 from clmsite.gateway.exchange import Exchange
+from clmsite.gateway.tool_calls import CallReader
 
 KEEP_ALIVE_SECONDS = 1.0
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -68,20 +69,27 @@ class _Chunks:
         self._envelope = bodies.envelope(exchange.record, "chat.completion.chunk")
         if include_usage:
             self._envelope["usage"] = None
-        self._opened: set[int] = set()
+        self._opened: dict[int, CallReader | None] = {}
 
     def of(self, output: Output) -> Iterator[Json]:
-        reason = output.finish and output.finish.reason
+        reason = output.finish.reason if output.finish else None
         ended = reason in ("stop", "length")
         # The role waits for the first token: clients time the first chunk.
         if (output.token_ids or ended) and output.index not in self._opened:
-            self._opened.add(output.index)
-            yield self._chunk(output, {"role": "assistant", "content": ""})
-        if output.text or output.logprobs:
-            logprobs = bodies.logprobs(output.logprobs) if output.logprobs else None
-            yield self._chunk(output, {"content": output.text}, logprobs=logprobs)
+            reader = self._opened[output.index] = bodies.call_reader(self._exchange, output.index)
+            yield self._chunk(output, {"role": "assistant", "content": None if reader else ""})
+        if reader := self._opened.get(output.index):
+            deltas = reader.deltas(output.text, final=reason is not None)
+        else:
+            deltas = [{"content": output.text}] if output.text or output.logprobs else []
+        if output.logprobs:
+            first = deltas.pop(0) if deltas else {}
+            yield self._chunk(output, first, logprobs=bodies.logprobs(output.logprobs))
+        for delta in deltas:
+            yield self._chunk(output, delta)
         if ended:
-            yield self._chunk(output, {}, finish_reason=reason)
+            told = reader.finish_reason(reason) if reader else reason
+            yield self._chunk(output, {}, finish_reason=told)
 
     def conclude(self, events: list[Json]) -> None:
         """Add what only the end of the exchange can tell to its last events."""

@@ -21,6 +21,10 @@ FIXED_DATE = datetime(2024, 7, 26)
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
+class JsonText(str):
+    """JSON as somebody wrote it, which `tojson` leaves alone."""
+
+
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -38,11 +42,17 @@ class ChatTemplate:
         except TemplateError as error:
             raise ModelError(f"The model's chat template cannot be read: {error}") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
         """The conversation, followed by the opening of the assistant's turn."""
+        # Llama 3 puts the tools into the first message after the system's, as if it were a user's.
+        asks_first = any(message["role"] == "user" for message in messages[:2])
         try:
             return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True
+                messages=messages,
+                tools=tools or None,
+                tools_in_user_message=asks_first,
+                documents=None,
+                add_generation_prompt=True,
             )
         except (TemplateError, TypeError) as error:
             raise InvalidRequestError(
@@ -56,4 +66,6 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML."""
+    if isinstance(value, JsonText):
+        return value
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+from clm_engine.text.tool_format import MARKERS
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -23,7 +25,10 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
         self._added = {token: entry.content.encode() for token, entry in added.items()}
-        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.special = frozenset(
+            token for token, each in added.items() if each.special and each.content not in MARKERS
+        )
+        """Tokens that are left out of a reply's text."""
         decoder = tokenizer.decoder if tokenizer else None
         byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
         self._alphabet = _byte_level_alphabet() if byte_level else None

@@ -7,15 +7,15 @@ never supply a special token.
 """
 
 import re
-import secrets
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
-
 from clm_engine.text.chat_format import ChatFormat
-from clm_engine.text.chat_template import ChatTemplate, Message
+from clm_engine.text.chat_template import ChatTemplate, JsonText, Message
 from clm_engine.text.piece_cache import PieceCache
+from clm_engine.text.plain_tokenizer import PlainTokenizer
+from clm_engine.text.tool_format import MARKERS, CallFormat, Tool, find_call_format, uses_tools
 
 Piece = str | int
 """Ordinary text, or the id of a special token."""
@@ -34,30 +34,27 @@ class PromptBuilder:
     def __init__(self, chat_format: ChatFormat, cache_bytes: int = 32 * 2**20) -> None:
         self._template = ChatTemplate(chat_format.template, chat_format.special_tokens)
         self._cache = PieceCache(cache_bytes)
-        self._tokenizer = tokenizer = Tokenizer.from_str(chat_format.tokenizer)
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        tokenizer.encode_special_tokens = True
-
-        self._specials = {
-            token.content: (token_id, token)
-            for token_id, token in tokenizer.get_added_tokens_decoder().items()
-            if token.special
-        }
+        # Qwen's tool tags are tokens of their own, though its tokenizer does not call them special.
+        tags = [tag for tag in MARKERS if tag in chat_format.template]
+        self._tokenizer = PlainTokenizer(chat_format.tokenizer, also_special=tags)
+        self._specials = self._tokenizer.specials
         longest_first = sorted(self._specials, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
         self._guarded = {text: _GUARD.join(text) + _GUARD for text in self._specials}
         self._openings = {text[:end] for text in self._specials for end in range(1, len(text))}
         self._opening_lengths = {len(opening) for opening in self._openings}
 
-        # SentencePiece tokenizers put a space before the first piece alone. Later pieces follow
-        # this stand-in for the special token before them.
-        self._lead_in = f"<{secrets.token_hex(16)}>"
-        tokenizer.add_tokens([AddedToken(self._lead_in, normalized=False, special=False)])
+    @cached_property
+    def call_format(self) -> CallFormat:
+        python_tag = self._specials.get("<|python_tag|>")
+        return find_call_format(self._template, python_tag[0] if python_tag else None)
 
-    def render(self, messages: Sequence[Message]) -> list[Piece]:
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[Piece]:
         """Apply the chat template. Raises `InvalidRequestError` if it refuses the messages."""
-        text = self._template.render(self._guard(messages))
+        if tools or uses_tools(messages):
+            text = self._render_with_tools(messages, tools)
+        else:
+            text = self._template.render(self._guard(messages))
         pieces: list[Piece] = []
         start, strip_start = 0, False
         for match in self._special_text.finditer(text):
@@ -102,20 +99,23 @@ class PromptBuilder:
             continues = position > 0
             token_ids = self._cache.get((scope, continues), piece)
             if token_ids is None:
-                token_ids = self.encode_continuation(piece) if continues else self._tokenise(piece)
+                tokenise = self.encode_continuation if continues else self._tokenizer.opening
+                token_ids = tokenise(piece)
                 self._cache.put((scope, continues), piece, token_ids)
             prompt.extend(token_ids)
         return prompt
 
     def encode_continuation(self, text: str) -> list[int]:
         """Token ids of ordinary text that does not open the prompt, such as a reply."""
-        return self._tokenise(self._lead_in + text)[1:]
+        return self._tokenizer.continuation(text)
 
-    def _tokenise(self, text: str) -> list[int]:
-        # Unlike `encode`, this releases the GIL and tracks no offsets.
-        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        token_ids: list[int] = encoding.ids
-        return token_ids
+    def _render_with_tools(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        guarded = self._guard(self.call_format.adapt(messages, tools))
+        for message in guarded:
+            for function in (call["function"] for call in message.get("tool_calls") or ()):
+                if isinstance(function["arguments"], str):
+                    function["arguments"] = JsonText(function["arguments"])
+        return self._template.render(guarded, self._guard(tools) if self.call_format.native else ())
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, str):

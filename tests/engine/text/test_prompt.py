@@ -38,7 +38,7 @@ QWEN_TEMPLATE = """{%- set state = namespace(turns=0) %}
 {{- '<|im_start|>assistant\\n' }}"""
 
 MISTRAL_TEMPLATE = """{{ bos_token }}{% for message in messages %}
-{%- if message.role == 'tool' %}{{ raise_exception('No tool results, please.') }}
+{%- if message.role == 'critic' %}{{ raise_exception('No critics, please.') }}
 {%- elif message.role == 'assistant' %} {{ message.content }}{{ eos_token }}
 {%- else %}[INST]{{ message.content }}[/INST]{% endif %}{% endfor %}"""
 
@@ -183,7 +183,7 @@ def test_tool_arguments_keep_their_key_order_and_stay_text(qwen_format):
     pieces = PromptBuilder(qwen_format).render(
         [{"role": "assistant", "content": "", "tool_calls": [call]}]
     )
-    assert 'assistant\n<tool_call>{"z": "<|im_end|>", "<|im_start|>": "é<"}' in pieces
+    assert any('{"z": "<|im_end|>", "<|im_start|>": "é<"}' in str(piece) for piece in pieces)
 
 
 def test_a_template_that_asks_for_today_gets_a_fixed_date(qwen_format):
@@ -193,8 +193,8 @@ def test_a_template_that_asks_for_today_gets_a_fixed_date(qwen_format):
 
 def test_a_refusal_by_the_template_is_an_invalid_request(folders):
     builder = PromptBuilder(load_chat_format(folders["mistral"]))
-    with pytest.raises(InvalidRequestError, match="No tool results, please"):
-        builder.render([{"role": "tool", "content": "42"}])
+    with pytest.raises(InvalidRequestError, match="No critics, please"):
+        builder.render([{"role": "critic", "content": "42"}])
 
 
 def test_a_model_without_a_template_is_refused(tmp_path):

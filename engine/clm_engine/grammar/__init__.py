@@ -1,0 +1,1 @@
+"""Replies that follow a grammar. llguidance is imported only once a request has one."""
