@@ -114,10 +114,20 @@ class Server:
         connection.sendall(head.encode() + content)
         return connection
 
+    def clm(self, *arguments):
+        """Run a command on this server's data, and return what it prints."""
+        return subprocess.check_output([*CLM, *arguments], env=self._environment, text=True)
+
     def python(self, code):
         """Run code in Django's shell on this server's data, and return what it prints."""
-        command = [*CLM, "shell", "--verbosity", "0", "--command", code]
-        return subprocess.check_output(command, env=self._environment, text=True)
+        return self.clm("shell", "--verbosity", "0", "--command", code)
+
+    def new_tenant(self, slug):
+        """Make a tenant that stores text, and return a key of it."""
+        auth = ("admin", self.admin_password)
+        with httpx.Client(base_url=self.url, auth=auth, timeout=120, trust_env=False) as console:
+            console.post("/api/tenants/", json={"slug": slug, "store_text": True})
+            return console.post("/api/keys/", json={"tenant": slug, "name": "test"}).json()["token"]
 
     def records(self, condition="1", *values):
         """Rows of the request log that have been written so far, oldest first."""

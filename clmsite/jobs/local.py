@@ -25,7 +25,7 @@ def run_waiting() -> None:
 
 def _model() -> str | None:
     """That of `serve --model`, not the setting. None while it loads."""
-    models = (worker.info and worker.info.model for worker in worker_statuses())
+    models = (worker.info.model if worker.info else None for worker in worker_statuses())
     return next(models, settings.CLM.model)
 
 

@@ -70,6 +70,7 @@ class Run(models.Model):
     kind = models.CharField(max_length=32)
     tenant = models.ForeignKey(Tenant, on_delete=models.CASCADE, related_name="runs")
     reason = models.TextField(help_text="Who or what started it.")
+    # Started by something that the traffic showed, not by a person or the schedule.
     automatic = models.BooleanField(default=False)
     upload = models.CharField(max_length=64, blank=True)  # Its name in the uploads folder.
 

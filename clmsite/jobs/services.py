@@ -51,7 +51,7 @@ def enqueue_for_all(kind: str, reason: str) -> list[Run]:
     return [enqueue(kind, tenant, reason) for tenant in Tenant.objects.all()]
 
 
-def enqueue_upload(kind: str, tenant: Tenant, reason: str, content: UploadedFile) -> Run:
+def enqueue_upload(kind: str, tenant: Tenant, reason: str, content: "UploadedFile[bytes]") -> Run:
     """The file is kept in the data folder until its run ends."""
     if (content.size or 0) > MAX_UPLOAD_BYTES:
         raise ValidationError(f"An upload has at most {MAX_UPLOAD_BYTES >> 20:,} MiB.")

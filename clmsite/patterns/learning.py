@@ -27,7 +27,7 @@ MISSES_A_DAY = 50
 MISSING_DAYS = 3
 
 
-def start_mining(tenant: Tenant, user: User, log: UploadedFile | None = None) -> Run:
+def start_mining(tenant: Tenant, user: User, log: "UploadedFile[bytes] | None" = None) -> Run:
     """Queue a run over an uploaded log or, without one, the request log."""
     if log is None:
         return jobs.enqueue(AUTO_LEARN, tenant, f"Started by {user}")

@@ -44,7 +44,8 @@ def _add_batch(horizon: int) -> bool:
     for _, tenant_id, created, reuse in batch:
         for slug, tally in reuse.get("patterns", {}).items():
             sums[tenant_id, slug, created.astimezone(UTC).date()].update(_flat(tally))
-    _add(sums)
+    if sums:
+        _add(sums)
     mark.record_id = batch[-1][0]
     mark.save()
     return True
@@ -56,7 +57,7 @@ def _flat(tally: dict[str, Any]) -> dict[str, Any]:
 
 
 def _add(sums: dict[_Key, Counter[str]]) -> None:
-    tenants, slugs, days = ({key[part] for key in sums} for part in range(3))
+    tenants, slugs, days = (set(column) for column in zip(*sums, strict=True))
     patterns = Pattern.objects.filter(tenant__in=tenants, slug__in=slugs)
     ids = {(tenant, slug): pk for pk, tenant, slug in patterns.values_list("pk", "tenant", "slug")}
     stored = DailyUsage.objects.filter(pattern__in=patterns, day__in=days)

@@ -13,7 +13,7 @@ from clmsite.console.models import User
 from clmsite.patterns.models import EDITABLE, Change, DailyUsage, Example, Pattern, Status, Version
 from clmsite.tenants.models import Tenant
 
-EXAMPLE_MARGIN = 120
+EXAMPLE_MARGIN = 80
 USAGE_DAYS = 30
 
 
@@ -144,7 +144,8 @@ def usage(of: Tenant | Pattern, days: int = USAGE_DAYS) -> Usage:
         day__gte=(first := _first_day(days)),
     )
     names = DailyUsage.SUMS
-    sums = {day: rest for day, *rest in rows.values_list("day").annotate(*map(Sum, names))}
+    by_day = rows.values_list("day").annotate(*(Sum(name) for name in names))
+    sums = {day: rest for day, *rest in by_day}
     series: list[dict[str, Any]] = [
         {"day": day, **dict(zip(names, sums.get(day, [0] * len(names)), strict=True))}
         for day in (first + timedelta(days=offset) for offset in range(days))
@@ -156,9 +157,9 @@ def usage(of: Tenant | Pattern, days: int = USAGE_DAYS) -> Usage:
     return Usage(series, totals)
 
 
-def with_usage(patterns: QuerySet[Pattern], days: int = USAGE_DAYS) -> QuerySet[Pattern]:
+def with_usage(patterns: QuerySet[Pattern]) -> QuerySet[Any]:
     """Adds `hits`, `misses` and `passes_saved`."""
-    recent = Q(usage__day__gte=_first_day(days))
+    recent = Q(usage__day__gte=_first_day(USAGE_DAYS))
     names = ("hits", "misses", "passes_saved")
     sums = {name: Sum(f"usage__{name}", filter=recent, default=0) for name in names}
     return patterns.annotate(**sums).order_by("-benefit", "id")

@@ -94,14 +94,17 @@ def _keep_generated(conversation: logs.Conversation, generated: Counter[str]) ->
 def load_tokenizer(model: str) -> Tokenizer:
     """Of a folder or a hub name. It needs neither the weights nor torch."""
     try:
-        if (folder := Path(model).expanduser()).is_dir():
-            path = str(folder / "tokenizer.json")
-        elif not isinstance(path := try_to_load_from_cache(model, "tokenizer.json"), str):
-            path = hf_hub_download(model, "tokenizer.json")
-        tokenizer = Tokenizer.from_file(path)
+        tokenizer = Tokenizer.from_file(_tokenizer_file(model))
     except Exception as error:  # Both libraries raise plain exceptions.
         cause = str(error).strip().partition("\n")[0]
         raise ValidationError(f"The tokenizer of {model} cannot be loaded: {cause}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _tokenizer_file(model: str) -> str:
+    if (folder := Path(model).expanduser()).is_dir():
+        return str(folder / "tokenizer.json")
+    cached = try_to_load_from_cache(model, "tokenizer.json")
+    return cached if isinstance(cached, str) else hf_hub_download(model, "tokenizer.json")

@@ -13,7 +13,15 @@ from typing import IO, Any
 import yaml
 from django.core.exceptions import ValidationError
 
-from clmsite.patterns.models import EDITABLE, FIGURES, MAX_VARIANTS, Pattern, Status, values_of
+from clmsite.patterns.models import (
+    EDITABLE,
+    FIGURES,
+    MAX_VARIANTS,
+    Mode,
+    Pattern,
+    Status,
+    values_of,
+)
 
 MAX_BYTES = 16 << 20
 MAX_PATTERNS = 50_000
@@ -29,6 +37,7 @@ _FIELDS = {
     **{name: name for name in ("mode", "min_confidence", "freshness_ttl", *FIGURES)},
 }
 _KEYS = {field: key for key, field in _FIELDS.items()}
+_CHOICES = {"status": Status.values, "mode": Mode.values}
 _QUOTE_IT = "Put quotes around the value."
 _CORE_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|null|seq|map)")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
@@ -40,10 +49,11 @@ class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
         # Double quotes alone keep every kind of line break as it is.
         style = None if data.isprintable() else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+        return self.represent_scalar("tag:yaml.org,2002:str", str(data), style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_multi_representer(str, _Dumper.represent_str)  # Choices.
 
 
 def document(patterns: Iterable[Pattern]) -> dict[str, Any]:
@@ -200,7 +210,7 @@ class _Reader:
         if field == "slug":
             return text.strip()
         text = text.strip().lower()
-        if choices := [choice for choice, _ in Pattern._meta.get_field(field).choices or ()]:
+        if choices := _CHOICES.get(field):
             if text not in choices:
                 raise _error(node, f'{field} is one of {", ".join(choices)}; not "{text[:40]}".')
         elif len(text) > 40 or not _NUMBER.fullmatch(text):

@@ -1,14 +1,20 @@
 """Every route of the console against every role."""
 
+import re
+
 import pytest
 from django.test import Client
 from django.urls import URLResolver, get_resolver, resolve
 
 from clmsite.console.models import User
+from clmsite.jobs import services as jobs
+from clmsite.patterns import services as patterns
+from clmsite.patterns.models import Action
 from clmsite.tenants import services
 
 ROLES = ["visitor", "viewer", "reviewer", "admin"]
 OWN_MODULES = ("clmsite.console", "clmsite.monitoring", "clmsite.tenants", "django.", "drf_")
+OWN_MODULES += ("clmsite.jobs", "clmsite.patterns")
 
 # The least role, and what that role gets for an empty body.
 ROUTES = [
@@ -49,6 +55,56 @@ ROUTES = [
     ("POST", "/api/keys/", "admin", 400),
     ("GET", "/api/keys/{key}/", "admin", 200),
     ("POST", "/api/keys/{key}/revoke/", "admin", 200),
+    ("GET", "/patterns/", "viewer", 302),
+    ("GET", "/patterns/acme/", "viewer", 200),
+    ("GET", "/patterns/acme/?status=rejected", "reviewer", 200),
+    ("GET", "/patterns/acme/hi/", "viewer", 200),
+    ("GET", "/patterns/acme/hi/edit/", "reviewer", 200),
+    ("POST", "/patterns/acme/-/new/", "reviewer", 200),
+    ("POST", "/patterns/acme/-/decide/", "reviewer", 302),
+    ("GET", "/patterns/acme/-/changes/", "reviewer", 200),
+    ("GET", "/patterns/acme/-/changes/{change}/", "reviewer", 200),
+    ("POST", "/patterns/acme/-/changes/{change}/undo/", "reviewer", 302),
+    ("GET", "/patterns/acme/-/savings/", "viewer", 200),
+    ("GET", "/patterns/acme/-/versions/", "viewer", 200),
+    ("GET", "/patterns/acme/-/versions/1/", "reviewer", 200),
+    ("POST", "/patterns/acme/-/versions/1/rollback/", "reviewer", 302),
+    ("POST", "/patterns/acme/-/mine/", "reviewer", 200),
+    ("POST", "/patterns/acme/-/mine/requests/", "reviewer", 302),
+    ("POST", "/patterns/acme/-/yaml/", "reviewer", 200),
+    ("GET", "/patterns/acme/-/export/", "reviewer", 200),
+    ("GET", "/jobs/", "viewer", 200),
+    ("GET", "/jobs/auto-learn/schedule/", "admin", 200),
+    ("POST", "/jobs/auto-learn/run/", "reviewer", 302),
+    ("GET", "/jobs/runs/{run}/", "viewer", 200),
+    ("POST", "/jobs/runs/{run}/stop/", "reviewer", 302),
+    ("GET", "/api/tenants/acme/patterns/", "viewer", 200),
+    ("POST", "/api/tenants/acme/patterns/", "reviewer", 400),
+    ("GET", "/api/tenants/acme/patterns/hi/", "viewer", 200),
+    ("PATCH", "/api/tenants/acme/patterns/hi/", "reviewer", 400),
+    ("GET", "/api/tenants/acme/patterns/hi/examples/", "reviewer", 200),
+    ("GET", "/api/tenants/acme/patterns/hi/history/", "reviewer", 200),
+    ("GET", "/api/tenants/acme/patterns/hi/usage/", "viewer", 200),
+    ("GET", "/api/tenants/acme/whitelist/status/", "viewer", 200),
+    ("GET", "/api/tenants/acme/whitelist/usage/", "viewer", 200),
+    ("POST", "/api/tenants/acme/whitelist/decide/", "reviewer", 400),
+    ("POST", "/api/tenants/acme/whitelist/mine/", "reviewer", 415),
+    ("POST", "/api/tenants/acme/whitelist/learn/", "reviewer", 202),
+    ("POST", "/api/tenants/acme/whitelist/import/", "reviewer", 415),
+    ("GET", "/api/tenants/acme/whitelist/export/", "reviewer", 200),
+    ("GET", "/api/tenants/acme/whitelist/versions/", "viewer", 200),
+    ("GET", "/api/tenants/acme/whitelist/versions/1/", "viewer", 200),
+    ("GET", "/api/tenants/acme/whitelist/versions/1/diff/", "reviewer", 200),
+    ("POST", "/api/tenants/acme/whitelist/versions/1/rollback/", "reviewer", 400),
+    ("GET", "/api/tenants/acme/whitelist/changes/", "reviewer", 200),
+    ("GET", "/api/tenants/acme/whitelist/changes/{change}/", "reviewer", 200),
+    ("POST", "/api/tenants/acme/whitelist/changes/{change}/undo/", "reviewer", 200),
+    ("GET", "/api/jobs/", "viewer", 200),
+    ("PATCH", "/api/jobs/auto-learn/", "admin", 200),
+    ("POST", "/api/jobs/auto-learn/run/", "reviewer", 202),
+    ("GET", "/api/runs/", "viewer", 200),
+    ("GET", "/api/runs/{run}/", "viewer", 200),
+    ("POST", "/api/runs/{run}/stop/", "reviewer", 200),
 ]
 
 
@@ -64,7 +120,10 @@ def views_of(patterns):
 def test_a_route_admits_its_role_and_none_below(method, path, least, status, sign_in, log, tenant):
     log()
     key, _ = services.create_key(tenant, "bot")
-    path = path.format(key=key.pk, user=User.objects.create_user("other").pk)
+    patterns.create_pattern(tenant, "setup", slug="hi", text="Hello there.")
+    change = patterns.decide(tenant, "setup", Action.APPROVE, {"hi": 1})
+    run, user = jobs.enqueue("auto-learn", tenant, "setup"), User.objects.create_user("other")
+    path = path.format(key=key.pk, user=user.pk, change=change.pk, run=run.pk)
 
     for role in ROLES[: ROLES.index(least) + 1]:
         client = Client() if role == "visitor" else sign_in(role)
@@ -78,7 +137,8 @@ def test_a_route_admits_its_role_and_none_below(method, path, least, status, sig
 
 
 def test_the_table_has_every_route_of_these_apps():
-    listed = {resolve(route[1].format(key=1, user=1).partition("?")[0]).func for route in ROUTES}
+    paths = [re.sub(r"\{\w+\}", "1", route[1]).partition("?")[0] for route in ROUTES]
+    listed = {resolve(path).func for path in paths}
     views = views_of(get_resolver().url_patterns)
     assert {view for view in views if view.__module__.startswith(OWN_MODULES)} == listed
 

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -5,6 +6,7 @@ from django.core.exceptions import ValidationError
 from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_schema
 from rest_framework import exceptions, serializers, status, viewsets
 from rest_framework.generics import get_object_or_404
+from rest_framework.permissions import BasePermission
 from rest_framework.response import Response
 
 from clmsite.console.models import User
@@ -26,7 +28,7 @@ def valid(serializer: type[serializers.Serializer[Any]], data: Any, **options: A
 
 
 class ViewSetOfTenant(viewsets.GenericViewSet[Any]):
-    permission_classes = [IsReviewerOrReadOnly]
+    permission_classes: Sequence[type[BasePermission]] = [IsReviewerOrReadOnly]
 
     @cached_property
     def tenant(self) -> Tenant:

@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.db.models import QuerySet
 from django.http import HttpResponse
 from drf_spectacular.types import OpenApiTypes
@@ -23,6 +25,10 @@ class WhitelistViewSet(ViewSetOfTenant):
     """What concerns many of a tenant's patterns at once."""
 
     serializer_class = serializers.WhitelistSerializer
+
+    def perform_content_negotiation(self, request: Request, force: bool = False) -> Any:
+        """A client may ask for the export as YAML, which no renderer offers."""
+        return super().perform_content_negotiation(request, force or self.action == "export")
 
     @action(detail=False)
     def status(self, request: Request, tenant: str) -> Response:

@@ -126,8 +126,9 @@ def mine_log(file: Path | None, tenant: str, model: str, approve_top: int, **_: 
 
 def _table(patterns: list[Pattern]) -> list[str]:
     # As a literal, a log's control characters cannot act on the terminal.
-    rows = [f"{one.benefit:>12,.0f}  {one.occurrences:>7,}  {one.text[:80]!r}" for one in patterns]
-    return ["", "passes saved    times  phrase", "  /1,000 replies", *rows] if rows else []
+    rows = [f"{one.benefit:>8,.0f}  {one.occurrences:>7,}  {one.text[:80]!r}" for one in patterns]
+    heading = f"{'saving':>8}  {'times':>7}  phrase (saving: passes in 1,000 replies)"
+    return ["", heading, *rows] if rows else []
 
 
 def import_file(file: Path | None, tenant: str, **_: object) -> Report:

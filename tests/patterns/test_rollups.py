@@ -1,0 +1,54 @@
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from clmsite.patterns import rollups, selectors
+from clmsite.patterns.models import RollupMark
+from clmsite.tenants.services import create_tenant
+
+TALLY = {"hits": 2, "passes_saved": 9, "misses": {"diverged": 1, "load": 3}}
+
+
+def test_tallies_are_summed_by_tenant_and_day_and_only_once(add, log):
+    pattern = add("a", approve=True)
+    log(reuse={"patterns": {"a": TALLY, "unknown": TALLY}})
+    log(reuse={"patterns": {"a": TALLY}}, tenant=create_tenant("other"))
+    log(reuse={})
+    rollups.roll_up()
+    log(reuse={"patterns": {"a": TALLY}})
+    log(reuse={"patterns": {"a": TALLY}}, created=timezone.now() - timedelta(days=2))
+    rollups.roll_up()
+    rollups.roll_up()
+    usage = selectors.usage(pattern, days=3)
+    assert [day["passes_saved"] for day in usage.days] == [9, 0, 18]
+    assert [usage.totals[name] for name in ("hits", "misses", "diverged", "load")] == [6, 12, 3, 9]
+
+
+def test_an_interrupted_rollup_resumes_without_loss_or_repeats(add, log, monkeypatch):
+    pattern = add("a", approve=True)
+    records = [log(reuse={"patterns": {"a": TALLY}}) for _ in range(5)]
+    monkeypatch.setattr(rollups, "BATCH_SIZE", 2)
+    save = RollupMark.save
+
+    def fail_in_the_second_batch(mark, **options):
+        if mark.record_id == records[3].pk:
+            raise OSError
+        save(mark, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RollupMark, "save", fail_in_the_second_batch)
+        with pytest.raises(OSError):  # noqa: PT011
+            rollups.roll_up()
+    assert selectors.usage(pattern).totals["hits"] == 4
+    rollups.roll_up()
+    assert selectors.usage(pattern).totals["hits"] == 10
+
+
+def test_a_splices_page_shows_disagreement_beside_time_saved(add, log, sign_in):
+    add("a", approve=True, mode="splice")
+    tally = {"hits": 20, "splices": 20, "splice_ms_saved": 1500.0, "audits": 4, "disagreements": 1}
+    log(reuse={"patterns": {"a": tally}})
+    rollups.roll_up()
+    page = sign_in("viewer").get("/patterns/acme/a/").text
+    assert page.index(">1.50 s<") < page.index(">25%<") < page.index("1 of 4 audits")
