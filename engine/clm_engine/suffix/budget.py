@@ -9,10 +9,11 @@ from itertools import accumulate
 from clm_kernels.backend import Backend
 from clm_kernels.batch import PAGE_TOKENS, Batch, Span, pages_for
 
+MAX_DRAFT_TOKENS = 16
 _ROW_COUNTS = {"cpu": (1, 2, 4, 6, 8, 12, 24), "cuda": (1, 4, 16, 64, 128, 256)}
 _CONTEXT, _CONTEXT_ROWS = 2048, 8
 _ROUNDS, _SECONDS_FOR_ROUNDS = 4, 1.0
-_ROW_OVERHEAD = 60e-6
+_ROW_OVERHEAD = 100e-6
 """Seconds of drafting and sampling for each row, outside the pass."""
 _SMOOTHING = 0.02
 
@@ -35,8 +36,10 @@ class PassCost:
         slope = (seconds[at] - seconds[at - 1]) / (counts[at] - counts[at - 1])
         return seconds[at] + slope * (rows - counts[at]) + rows * _ROW_OVERHEAD
 
-    def of_decoding(self, contexts: Sequence[int]) -> float:
-        return self.of_rows(len(contexts)) + self.read_seconds * sum(contexts)
+    def of_decoding(self, contexts: Sequence[int], shared: int = 0) -> float:
+        """`shared` of the context tokens repeat another sequence's, and are not read again."""
+        reading = self.read_seconds * (sum(contexts) - shared) + self.attend_seconds * shared
+        return self.of_rows(len(contexts)) + reading
 
 
 def measure_cost(backend: Backend, window: int) -> PassCost:
@@ -68,9 +71,18 @@ class DraftBudget:
     def __init__(self, cost: PassCost) -> None:
         self.cost = cost
         self._speedup = 1.0
+        self._longest = 0
+
+    def worth_proposing(self, sequences: int) -> int:
+        """Under load, long drafts would take time to make and then be cut."""
+        return MAX_DRAFT_TOKENS if sequences == 1 else min(self._longest + 3, MAX_DRAFT_TOKENS)
 
     def choose(
-        self, chances: Sequence[Sequence[float]], contexts: Sequence[int], prefill_rows: int = 0
+        self,
+        chances: Sequence[Sequence[float]],
+        contexts: Sequence[int],
+        prefill_rows: int = 0,
+        shared: int = 0,
     ) -> list[int]:
         """How much to check of each decoding sequence's draft, given its tokens' chances.
 
@@ -78,7 +90,7 @@ class DraftBudget:
         more than their rows add to the pass. In a full batch, that is seldom.
         """
         cost, sequences = self.cost, len(contexts)
-        plain = cost.of_decoding(contexts)
+        plain = cost.of_decoding(contexts, shared)
         token_seconds = plain / sequences / self._speedup
         rows = sequences + prefill_rows
         ranked = sorted(
@@ -100,4 +112,5 @@ class DraftBudget:
         lengths = [0] * sequences
         for _, owner in ranked[:best_count]:
             lengths[owner] += 1
+        self._longest = max(*lengths, self._longest - 1)
         return lengths

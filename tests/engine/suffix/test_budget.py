@@ -24,6 +24,13 @@ def test_drafts_shrink_to_nothing_under_load():
     assert chosen(32) == [0] * 32
 
 
+def test_a_batch_that_shares_its_context_has_less_to_gain():
+    cost = PassCost(COST.row_counts, COST.row_seconds, read_seconds=2e-6, attend_seconds=1e-6)
+    drafts, contexts = [[0.8]] * 16, [2000] * 16
+    assert DraftBudget(cost).choose(drafts, contexts) == [1] * 16
+    assert DraftBudget(cost).choose(drafts, contexts, shared=15 * 1900) == [0] * 16
+
+
 def test_a_long_context_makes_rows_dearer():
     assert chosen(context=30_000) < chosen()
 
