@@ -1,31 +1,41 @@
 """The grammar that a request's `response_format` and tools set for its reply, if they set one."""
 
 import asyncio
+import hashlib
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
 
 from clm_engine.errors import InvalidRequestError
 from clm_engine.grammar import lark
-from clm_engine.grammar.json_schema import Schema, check_rule, json_rule
+from clm_engine.grammar.json_schema import Schema, json_rule
+from clm_engine.grammar.trial import first_fault
 from clm_engine.text.prompt import PromptBuilder
 from clm_engine.text.tool_format import CallFormat
 from clmsite.gateway.schema import ChatRequest
 from clmsite.gateway.tools import Offer
 
-MAX_SCHEMA_CHARACTERS = 200_000
+MAX_SCHEMA_BYTES = 200_000
 """Over all the schemas that are enforced in one request."""
 
 _ANY_OBJECT = {"type": "object"}
 _SCHEMA_PARAM = "response_format.json_schema.schema"
 
-_checker = ThreadPoolExecutor(max_workers=2, thread_name_prefix="schemas")
+_REMEMBERED_RULES = 65_536
+
+_sound: set[tuple[Hashable, bytes]] = set()
+"""Rules that passed their trial, each with the scope that may know so."""
+_trials = ThreadPoolExecutor(max_workers=2, thread_name_prefix="schemas")
 
 
-async def reply_grammar(chat: ChatRequest, prompts: PromptBuilder) -> str:
+async def reply_grammar(chat: ChatRequest, prompts: PromptBuilder, tenant: str) -> str:
     answer, offer = _answer_schema(chat), chat.offer
     if answer is None and not _needs_grammar(offer):
         return ""
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(_checker, _grammar, answer, offer, prompts.call_format)
+    rules = await asyncio.to_thread(_rules, answer, offer)
+    await _check(rules, (tenant, chat.cache_salt or ""))
+    return _grammar(rules, offer, prompts.call_format)
 
 
 def _answer_schema(chat: ChatRequest) -> Schema | None:
@@ -49,47 +59,60 @@ def _needs_grammar(offer: Offer) -> bool:
     )
 
 
-def _grammar(answer: Schema | None, offer: Offer, form: CallFormat) -> str:
-    params = {name: f"tools[{at}].function.parameters" for name, at in offer.callable.items()}
-    schemas = {param: _arguments_schema(offer, name, param) for name, param in params.items()} | (
-        {} if answer is None else {_SCHEMA_PARAM: answer}
-    )
-    rules = _checked_rules(schemas)
-    if not offer.callable:
-        return lark.without_calls(form) if answer is None else lark.only(rules[_SCHEMA_PARAM])
-    return lark.calls(
-        form,
-        {name: rules[param] for name, param in params.items()},
-        parallel=offer.parallel,
-        required=offer.required,
-        answer=rules.get(_SCHEMA_PARAM),
-    )
+def _rules(answer: Schema | None, offer: Offer) -> dict[str, str]:
+    """By the parameter that holds the schema."""
+    schemas = {_tool_param(at): _arguments_schema(offer, at) for at in offer.callable.values()}
+    if answer is not None:
+        schemas[_SCHEMA_PARAM] = answer
+    sizes = {param: len(msgspec.json.encode(schema)) for param, schema in schemas.items()}
+    if (size := sum(sizes.values())) > MAX_SCHEMA_BYTES:
+        raise InvalidRequestError(
+            f"The schemas to enforce may have {MAX_SCHEMA_BYTES:,} bytes in all, "
+            f"and these have {size:,}.",
+            max(sizes, key=sizes.__getitem__),
+            "schema_too_large",
+        )
+    return {param: json_rule(schema) for param, schema in schemas.items()}
 
 
-def _arguments_schema(offer: Offer, name: str, param: str) -> Schema:
-    function = offer.tools[offer.callable[name]]["function"]
+def _tool_param(at: int) -> str:
+    return f"tools[{at}].function.parameters"
+
+
+def _arguments_schema(offer: Offer, at: int) -> Schema:
+    function = offer.tools[at]["function"]
     if not (offer.required or function.get("strict")):
         return _ANY_OBJECT
     schema: Schema = _ANY_OBJECT | function.get("parameters", {})
     if schema["type"] != "object":
-        message = f"The schema in `{param}` must have the type `object`."
-        raise InvalidRequestError(message, param, "invalid_json_schema")
-    takes_none = not any(
-        schema.get(key) for key in schema.keys() - {"type", "title", "description"}
+        raise _unenforceable(_tool_param(at), "arguments must have the type `object`.")
+    said = schema.keys() - {"type", "title", "description", "$schema"}
+    takes_none = not any(schema[key] for key in said)
+    return {"additionalProperties": False} | schema if takes_none else schema
+
+
+async def _check(rules: dict[str, str], scope: Hashable) -> None:
+    keys = {param: (scope, hashlib.sha256(rule.encode()).digest()) for param, rule in rules.items()}
+    if not (new := [param for param, key in keys.items() if key not in _sound]):
+        return
+    loop = asyncio.get_running_loop()
+    if fault := await loop.run_in_executor(_trials, first_fault, [rules[param] for param in new]):
+        raise _unenforceable(new[fault.index], fault.cause)
+    if len(_sound) > _REMEMBERED_RULES:
+        _sound.clear()
+    _sound.update(keys.values())
+
+
+def _unenforceable(param: str, cause: str) -> InvalidRequestError:
+    message = f"The schema in `{param}` cannot be enforced: {cause}"
+    return InvalidRequestError(message, param, "invalid_json_schema")
+
+
+def _grammar(rules: dict[str, str], offer: Offer, form: CallFormat) -> str:
+    answer = rules.get(_SCHEMA_PARAM)
+    if not offer.callable:
+        return lark.only(answer) if answer else lark.without_calls(form)
+    arguments = {name: rules[_tool_param(at)] for name, at in offer.callable.items()}
+    return lark.calls(
+        form, arguments, parallel=offer.parallel, required=offer.required, answer=answer
     )
-    return schema | {"additionalProperties": False} if takes_none else schema
-
-
-def _checked_rules(schemas: dict[str, Schema]) -> dict[str, str]:
-    rules = {param: json_rule(schema) for param, schema in schemas.items()}
-    distinct = {rule: param for param, rule in reversed(rules.items())}
-    if (size := sum(map(len, distinct))) > MAX_SCHEMA_CHARACTERS:
-        raise InvalidRequestError(
-            f"The schemas to enforce may have {MAX_SCHEMA_CHARACTERS:,} characters in all, "
-            f"and these have {size:,}.",
-            distinct[max(distinct, key=len)],
-            "schema_too_large",
-        )
-    for rule, param in distinct.items():
-        check_rule(rule, param)
-    return rules

@@ -46,7 +46,7 @@ async def prepare(
     model = catalog.find(chat.model)
     record.model = model.info.model
     policy, sampling = _resolve_policy(caller, chat), chat.sampling()
-    grammar = await reply_grammar(chat, model.prompts)
+    grammar = await reply_grammar(chat, model.prompts, caller.cache_identity)
 
     messages = await _call(large, lambda: plain_messages(chat.messages))
     pieces = await _call(large, lambda: model.prompts.render(messages, chat.offer.tools))

@@ -44,6 +44,7 @@ def queue_sampling(logits: Tensor, rows: Sequence["Row"]) -> Tensor:
     wanted = [row.state.params.logprobs for row in rows if row.state.params.logprobs is not None]
     logprobs = logits.log_softmax(-1) if wanted else None
     _penalise(logits, rows)
+    _constrain(logits, rows)
     if all(row.state.greedy for row in rows):
         best, tokens = logits.max(-1)
     else:
@@ -82,6 +83,19 @@ def _penalise(logits: Tensor, rows: Sequence["Row"]) -> None:
     }:
         amounts = _upload(list(changes.values()), np.float32, logits)
         flat.index_add_(0, _upload(list(changes), np.int64, logits), amounts)
+
+
+def _constrain(logits: Tensor, rows: Sequence["Row"]) -> None:
+    """Masks travel as bits, and are spread out on the device."""
+    if not (constrained := [at for at, row in enumerate(rows) if row.state.constraint]):
+        return
+    vocabulary = logits.shape[1]
+    masks = _upload([rows[at].allowed(vocabulary) for at in constrained], np.uint8, logits)
+    bits = _upload([1 << bit for bit in range(8)], np.uint8, logits)
+    forbidden = (masks[:, :, None] & bits).flatten(1)[:, :vocabulary] == 0
+    indices = _upload(constrained, np.int64, logits)
+    scores = logits.index_select(0, indices).masked_fill_(forbidden, -math.inf)
+    logits.index_copy_(0, indices, scores)
 
 
 def _temper_and_truncate(scores: Tensor, rows: Sequence["Row"]) -> None:

@@ -9,6 +9,7 @@ from clm_engine import sizing
 from clm_engine.cache.identity import PrefixJournal
 from clm_engine.cache.kv_cache import KVCache
 from clm_engine.errors import InvalidRequestError
+from clm_engine.grammar.compiler import GrammarCompiler
 from clm_engine.model.loader import Model, load_model
 from clm_engine.protocol import (
     EngineConfig,
@@ -55,6 +56,7 @@ class Engine:
         self._scheduler = Scheduler[Reply](self._cache, sizing.step_limits(backend, config))
         self._speculator = Speculator(self._model, self._cache, self.info.window)
         self._vocabulary = Vocabulary(self._model.tokenizer)
+        self._grammars = GrammarCompiler(self._model)
         self._replies: dict[str, list[Reply]] = {}
         self._steps = self._computed_tokens = self._generated_tokens = 0
 
@@ -81,12 +83,15 @@ class Engine:
         unfinished = [earlier for earlier in request.resume if not earlier.finished]
         for reply, earlier in zip(replies, unfinished, strict=False):
             reply.resume(earlier)
+        if request.grammar:
+            self._grammars.hold(replies)
+        else:
+            self._schedule(replies)
         self._replies[request.id] = replies
-        for reply in replies:
-            self._scheduler.add(reply)
 
     def cancel(self, request_id: str) -> list[Output]:
         """End a request now, if it is still here. What it computed stays cached."""
+        self._schedule(self._grammars.withdraw(request_id))
         replies = list(self._replies.get(request_id, ()))
         for reply in replies:
             reply.finish("cancelled")
@@ -102,6 +107,8 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Run one forward pass."""
+        if held := self._grammars.held:
+            self._schedule(self._grammars.release(idle=len(held) == len(self._replies)))
         plan = self._scheduler.plan()
         for reply in plan.admitted:
             reply.admit()
@@ -144,7 +151,7 @@ class Engine:
     def stats(self) -> EngineStats:
         cache = self._cache
         return EngineStats(
-            waiting=len(self._scheduler.waiting),
+            waiting=len(self._scheduler.waiting) + len(self._grammars.held),
             running=len(self._scheduler.running),
             used_tokens=(cache.capacity - cache.available) * PAGE_TOKENS,
             cached_tokens=cache.tree.idle_pages * PAGE_TOKENS,
@@ -154,6 +161,10 @@ class Engine:
             generated_tokens=self._generated_tokens,
             preemptions=self._scheduler.preemptions,
         )
+
+    def _schedule(self, replies: list[Reply]) -> None:
+        for reply in replies:
+            self._scheduler.add(reply)
 
     def _forward(
         self, token_counts: dict[Reply, int], drafts: dict[Reply, list[int]]

@@ -76,7 +76,8 @@ class Reply(Job):
     def emit(self, sample: Sample) -> None:
         token = sample.token
         if token < 0:
-            self.finish("error", _NOT_FINITE)
+            constraint = self.sampling.constraint
+            self.finish("error", (constraint and constraint.error) or _NOT_FINITE)
             return
         self._first_token = self._first_token or time.perf_counter()
         self.tokens.append(token)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from clm_engine.device_sampler import BLOCK, sample_on_device
+from clm_engine.grammar.constraint import Constraint
 from clm_engine.protocol import SamplingParams
 
 _COLDEST = 1e-5
@@ -29,6 +30,7 @@ class SamplingState:
     def __init__(self, params: SamplingParams, prompt: Sequence[int], choice: int = 0) -> None:
         self.params = params
         self.greedy = params.temperature < _COLDEST
+        self.constraint: Constraint | None = None
         self.position = len(prompt)
         self.counts: Counter[int] = Counter()
         self.seen = set(prompt) if params.repetition_penalty != 1 else set()
@@ -55,6 +57,12 @@ class Row:
         """The tokens that the repetition penalty applies to."""
         return self.state.seen.union(self.assumed)
 
+    def allowed(self, vocabulary: int) -> np.ndarray:
+        """A bit for each token that the reply's grammar allows, the lowest bit of a byte first."""
+        assert self.state.constraint is not None
+        size = -(-vocabulary // 8)
+        return np.frombuffer(self.state.constraint.mask(self.assumed).ljust(size, b"\0"), "B", size)
+
     def changes(self) -> dict[int, float]:
         """What the bias and the other penalties add to each token's score."""
         params = self.state.params
@@ -69,7 +77,7 @@ class Row:
 @dataclass(slots=True)
 class Sample:
     token: int
-    """-1 where the logits are not finite."""
+    """-1 where the logits are not finite, or the grammar has failed."""
     logprob: float = 0.0
     top: list[tuple[int, float]] = field(default_factory=list)
 
@@ -84,6 +92,8 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sample]:
     logprobs = logits[reported].log_softmax(-1) if reported else None
     for at, row in enumerate(rows):
         _penalise(logits, at, row)
+        if row.state.constraint:
+            _constrain(logits[at], row)
         if not row.state.greedy:
             _temper_and_truncate(logits[at], row.state.params)
     tokens = _choose(logits, rows)
@@ -107,6 +117,11 @@ def _penalise(logits: Tensor, at: int, row: Row) -> None:
     if changes := row.changes():
         tokens = torch.tensor(list(changes), device=logits.device)
         logits[at].index_add_(0, tokens, logits.new_tensor(list(changes.values())))
+
+
+def _constrain(scores: Tensor, row: Row) -> None:
+    forbidden = np.unpackbits(~row.allowed(len(scores)), count=len(scores), bitorder="little")
+    scores.masked_fill_(torch.from_numpy(forbidden.view(np.bool_)), -math.inf)
 
 
 def _temper_and_truncate(scores: Tensor, params: SamplingParams) -> None:

@@ -45,6 +45,12 @@ def check_request(request: Request, info: EngineInfo) -> None:
                 f"Token ids in {param} must lie between 0 and {info.vocab_size - 1}.", param
             )
     _check_sampling(request.sampling)
+    if request.grammar and request.sampling.ignore_eos:
+        raise InvalidRequestError(
+            "ignore_eos cannot go with a response_format or with constrained tool calls, "
+            "since nothing may follow their end.",
+            "ignore_eos",
+        )
     if request.resume and (len(request.resume) != request.sampling.n or not open_choices(request)):
         raise InvalidRequestError("resume needs every choice, and one unfinished.", "resume")
 

@@ -1,13 +1,7 @@
-"""From a JSON schema to a rule of a grammar, or to the reason why it cannot be one."""
+"""From a JSON schema to a rule of a grammar."""
 
 import json
-from functools import cache
-from typing import TYPE_CHECKING, Any
-
-from clm_engine.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+from typing import Any
 
 Schema = dict[str, Any]
 
@@ -20,38 +14,6 @@ _ALTERNATIVES = {"$ref", "anyOf", "oneOf"}
 def json_rule(schema: Schema) -> str:
     closed = schema if _merges_objects(schema) else _closed(schema)
     return "%json " + json.dumps({**closed, "x-guidance": _SPELLING}, ensure_ascii=False)
-
-
-def check_rule(rule: str, param: str) -> None:
-    """Takes up to a second for a large schema, mostly without the GIL. Nothing is fetched."""
-    from llguidance import LLMatcher, LLParserLimits
-
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(_byte_tokenizer(), f"start: {rule}", log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        raise InvalidRequestError(
-            f"The schema in `{param}` cannot be enforced: {_cause(matcher.get_error())}",
-            param,
-            "invalid_json_schema",
-        )
-
-
-@cache
-def _byte_tokenizer() -> "LLTokenizer":
-    from llguidance import LLTokenizer
-
-    return LLTokenizer("byte")
-
-
-def _cause(error: str) -> str:
-    """Without the excerpt of the grammar, and without advice that a client cannot follow."""
-    if "does not fetch resources" in error:
-        return "a `$ref` points outside it, and nothing is fetched. Put the definition in `$defs`."
-    if "oneOf constraints" in error:
-        return "the alternatives of a `oneOf` may overlap. Use `anyOf`."
-    cause = error.partition("\n   1 | ")[0].split("failed to compile JSON schema: ")[-1]
-    return " ".join(cause.split())[:400].rstrip(".") + "."
 
 
 def _closed(schema: Any) -> Any:

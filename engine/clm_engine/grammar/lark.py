@@ -1,6 +1,7 @@
 """Grammars for replies, in llguidance's Lark syntax. A rule is what `json_rule` returns."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from clm_engine.text.tool_format import OPEN_CALL, CallFormat
@@ -60,4 +61,7 @@ def calls(
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """Split where JSON is. The lexer never goes back, so a longer piece would shut out an answer
+    that begins as a call does."""
+    pieces = filter(None, re.split(r'("[^"]*"|[:,] )', text))
+    return " ".join(json.dumps(piece, ensure_ascii=False) for piece in pieces)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from clm_engine.cache.kv_cache import KVCache
+from clm_engine.grammar.constraint import Constraint
 from clm_engine.model.loader import Model
 from clm_engine.protocol import PatternTally, Whitelist
 from clm_engine.reply import Reply
@@ -12,10 +13,10 @@ from clm_engine.suffix.drafter import Draft, Drafter, DraftSession
 from clm_engine.suffix.splicer import Splicer, SpliceState
 from clm_kernels.batch import PAGE_TOKENS
 
-MAX_DRAFT_TOKENS = 16
 _PAYS_WHEN_ALONE = 0.5
 """A token this likely that goes unchecked in a shared step was cut by load."""
 _SPLICED = "splice"
+_FORCED = ("grammar", "")
 _TOKENS_TO_ENTER = 3
 
 
@@ -60,13 +61,17 @@ class Speculator:
         if not drafting:
             return {}
         for reply, progress in drafting.items():
-            progress.draft = progress.session.propose(min(MAX_DRAFT_TOKENS, reply.remaining - 1))
+            limit = min(self.budget.worth_proposing(len(decoding)), reply.remaining - 1)
+            progress.draft = progress.session.propose(limit)
+            if constraint := reply.sampling.constraint:
+                progress.draft = _within_grammar(progress.draft, constraint, limit)
             if progress.splice and not progress.splice.capture:
                 self._stop_inside_splice(progress.draft, reply.request.tenant)
         lengths = self.budget.choose(
             [drafting[reply].draft.chances if reply in drafting else () for reply in decoding],
             [len(reply.tokens) for reply in decoding],
             prefill_rows=sum(token_counts.values()) - len(decoding),
+            shared=_repeated_tokens(decoding),
         )
         drafts = {}
         for reply, length in zip(decoding, lengths, strict=True):
@@ -134,11 +139,34 @@ class Speculator:
         return progress
 
 
+def _within_grammar(guess: Draft, constraint: Constraint, limit: int) -> Draft:
+    """The forced tokens, what the grammar allows of the guess beyond them, and what that forces."""
+    forced = constraint.forced()
+    draft = Draft(forced, [1.0] * len(forced), [_FORCED] * len(forced))
+    sure = len(forced)
+    if guess.tokens[:sure] == forced and (end := constraint.allows(guess.tokens)) > sure:
+        given = guess.chances[sure - 1] if sure else 1.0
+        after = constraint.forced(guess.tokens[:end])
+        draft.tokens += guess.tokens[sure:end] + after
+        draft.chances += [chance / given for chance in guess.chances[sure:end]]
+        draft.chances += draft.chances[-1:] * len(after)
+        draft.origins += guess.origins[sure:end] + [_FORCED] * len(after)
+    return Draft(draft.tokens[:limit], draft.chances[:limit], draft.origins[:limit])
+
+
+def _repeated_tokens(replies: list[Reply]) -> int:
+    """Context tokens in pages that an earlier one of these replies also reads."""
+    if len(replies) == 1:
+        return 0
+    tables = [reply.lease.pages for reply in replies]
+    return (sum(map(len, tables)) - len(set().union(*tables))) * PAGE_TOKENS
+
+
 def _may_splice(reply: Reply) -> bool:
-    """A spliced token has no log-probability, and ignores any bias against it."""
+    """A spliced token has no log-probability, and ignores any bias or grammar against it."""
     sampling = reply.request.sampling
     asks_for_logits = sampling.logprobs is not None or bool(sampling.logit_bias)
-    return reply.request.suffix.mode == "splice" and not asks_for_logits
+    return reply.request.suffix.mode == "splice" and not (asks_for_logits or reply.request.grammar)
 
 
 def _add_splices(tally: PatternTally, spliced: PatternTally) -> None:

@@ -1,0 +1,86 @@
+"""Tries out grammar rules in a process of their own.
+
+A schema can keep llguidance busy for minutes, or overflow its stack with a chain of references.
+Neither may happen in a server or a worker. Nothing is fetched: a `$ref` to elsewhere is an error.
+"""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MAX_CPU_SECONDS = 1.0
+MAX_FORCED_BYTES = 4096
+_STACK_BYTES = 2**20
+"""Less than a thread has by default, so that what passes here fits in a worker."""
+
+_ADVICE = {
+    "does not fetch resources": "a `$ref` points outside it, and nothing is fetched. Use `$defs`.",
+    "oneOf constraints": "the alternatives of a `oneOf` may overlap. Use `anyOf`.",
+    "NoExtensionBias": "no value matches it.",
+}
+_TOO_DEEP = "its references nest too deeply, or an object has thousands of properties."
+_DEATHS: dict[int, str] = {
+    -signal.SIGPROF: f"it is too complex to compile in {MAX_CPU_SECONDS:g} s.",
+    -signal.SIGSEGV: _TOO_DEEP,
+    -signal.SIGBUS: _TOO_DEEP,
+    -signal.SIGABRT: "it needs too much memory.",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    index: int
+    cause: str
+
+
+def first_fault(rules: Sequence[str]) -> Fault | None:
+    # By path and with -P, so that the child imports nothing of this package.
+    trial = subprocess.run(
+        [sys.executable, "-P", __file__], input=json.dumps(rules), capture_output=True, text=True
+    )
+    causes = [json.loads(line) for line in trial.stdout.splitlines()]
+    if causes and causes[-1]:
+        return Fault(len(causes) - 1, causes[-1])
+    if len(causes) == len(rules):
+        return None
+    if trial.returncode not in _DEATHS:
+        raise RuntimeError(f"Schemas cannot be checked: {trial.stderr}")
+    return Fault(len(causes), _DEATHS[trial.returncode])
+
+
+def _report(rules: list[str]) -> None:
+    """Prints a line for each rule, up to the first with a fault."""
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+    tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+    for rule in rules:
+        matcher = LLMatcher(tokenizer, f"start: {rule}", log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        cause = _explain(matcher.get_error()) if matcher.is_error() else ""
+        if not cause and len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            cause = f"every value opens with the same {MAX_FORCED_BYTES:,} bytes, or never ends."
+        print(json.dumps(cause), flush=True)
+        if cause:
+            return
+
+
+def _explain(error: str) -> str:
+    """Without the excerpt of the grammar, and without advice that a client cannot follow."""
+    error = error.partition("\n   1 | ")[0].split("failed to compile JSON schema: ")[-1]
+    for sign, advice in _ADVICE.items():
+        if sign in error:
+            return advice
+    cause = " ".join(error.removesuffix("<non-verbose/>").split()).rstrip(".")
+    return f"{cause[:150]} ... {cause[-150:]}." if len(cause) > 300 else f"{cause}."
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_report, args=(json.load(sys.stdin),)).start()
