@@ -62,6 +62,8 @@ class ReferenceBackend(Backend):
     def forward(self, batch: Batch) -> Tensor:
         for source, target in batch.page_copies:
             self._pool[:, :, target] = self._pool[:, :, source]
+        if not batch.spans:
+            return torch.empty(0, self.spec.vocab_size, device=self.device)
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []

@@ -100,6 +100,7 @@ static void run_layer(Member *self, const Model *model, const Plan *plan, Buffer
 }
 
 static void run_step(Member *self, const Model *model, const Plan *plan, Buffers b, float *logits) {
+    if (!plan->row_count) return;
     long hidden = model->hidden;
     FOR_ROWS(row, self, plan->row_count) embed(model, plan->rows[row].token, b.hidden + row * hidden);
     for (int index = 0; index < model->layer_count; index++) run_layer(self, model, plan, b, index);
