@@ -17,40 +17,42 @@ _LOGIT_ROWS_PER_REPLY = 4
 
 def free_for_pool(backend: Backend, limits: StepLimits) -> int:
     """In bytes. Leaves the backend with a small pool, for the caller to replace."""
-    spec = backend.spec
-    try:
-        pages = _warm_up(backend, limits)
-    except torch.OutOfMemoryError as error:
-        raise ModelError(
-            "The GPU holds the weights, but has too little memory left for a full step. "
-            "Free some, choose a smaller model, or set the pool's size yourself."
-        ) from error
-    # Torch keeps the step's working memory and the graphs', so neither is counted as free.
-    free = torch.cuda.mem_get_info(backend.device)[0]
-    token_bytes = spec.kv_bytes_per_token(backend.dtype)
-    warm_up_pool = pages * PAGE_TOKENS * token_bytes
-    # A flash kernel reads a copy of one layer's KV, which grows with the context.
-    longest = min(spec.max_positions, (free + warm_up_pool) // token_bytes)
-    layer_copy = longest * token_bytes // spec.layers
-    return int((free + warm_up_pool - layer_copy) * _SHARE_OF_FREE_MEMORY)
+    tokens = limits.prefill_alone + limits.running
+    rows = min(tokens, limits.running * _LOGIT_ROWS_PER_REPLY)
+    return int(_free_after_step(backend, tokens, rows) * _SHARE_OF_FREE_MEMORY)
 
 
-def require_room(backend: Backend, pages: int) -> None:
-    """For a pool whose size the operator has set."""
-    torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(backend.device)[0]
-    most = free // backend.spec.kv_bytes_per_token(backend.dtype)
-    if pages * PAGE_TOKENS > most:
+def require_room(backend: Backend, limits: StepLimits, pages: int) -> None:
+    """A pool whose size the operator has set must leave room for the longest prefill chunk."""
+    tokens = pages * PAGE_TOKENS
+    free = _free_after_step(backend, min(tokens, limits.prefill_alone), rows=1)
+    most = free // backend.spec.kv_bytes_per_token(backend.dtype) // PAGE_TOKENS * PAGE_TOKENS
+    if tokens > most:
         raise ModelError(
-            f"A KV pool of {pages * PAGE_TOKENS:,} tokens does not fit: the GPU has room for "
+            f"A KV pool of {tokens:,} tokens does not fit: the GPU has room for "
             f"{most:,} at most. Set a smaller pool, or leave its size unset."
         )
 
 
-def _warm_up(backend: Backend, limits: StepLimits) -> int:
-    """Run the most tokens and the costliest sampling that a step can have. Returns its pages."""
-    total = limits.prefill_alone + limits.running
-    rows = min(total, limits.running * _LOGIT_ROWS_PER_REPLY)
+def _free_after_step(backend: Backend, tokens: int, rows: int) -> int:
+    spec = backend.spec
+    try:
+        pages = _warm_up(backend, tokens, rows)
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"The GPU holds the weights, but has too little memory left for a step of {tokens:,} "
+            "tokens. Free some, choose a smaller model, or set a pool of fewer tokens than that."
+        ) from error
+    token_bytes = spec.kv_bytes_per_token(backend.dtype)
+    # Torch keeps the step's working memory and the graphs', so neither is counted as free.
+    free = torch.cuda.mem_get_info(backend.device)[0] + pages * PAGE_TOKENS * token_bytes
+    # A flash kernel reads a copy of one layer's KV, which grows with the context.
+    longest = min(spec.max_positions, free // token_bytes)
+    return free - max(longest - tokens, 0) * token_bytes // spec.layers
+
+
+def _warm_up(backend: Backend, total: int, rows: int) -> int:
+    """Run `total` tokens, and the costliest sampling on `rows` of them. Returns their pages."""
     spans: list[Span] = []
     pages = 0
     for done in range(0, total, backend.spec.max_positions):

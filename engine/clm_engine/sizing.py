@@ -37,7 +37,7 @@ def pool_pages(backend: Backend, config: EngineConfig) -> int:
     if config.pool_tokens:
         pages = pages_for(config.pool_tokens)
         if backend.device.type == "cuda":
-            require_room(backend, pages)
+            require_room(backend, step_limits(backend, config), pages)
     else:
         page_bytes = backend.spec.kv_bytes_per_token(backend.dtype) * PAGE_TOKENS
         most_in_use = config.max_running * pages_for(backend.spec.max_positions)

@@ -32,6 +32,8 @@ def create_backend(
 def _tuned_backend(
     spec: DecoderSpec, weights: Weights, device: torch.device, kernels: str
 ) -> Backend:
+    if device.type == "cuda" and kernels not in ("auto", "triton"):
+        raise BackendUnavailableError(f"The {kernels} kernels need the CPU: set CLM_DEVICE=cpu.")
     if device.type == "cuda" or kernels == "triton":
         from clm_kernels import gpu
 

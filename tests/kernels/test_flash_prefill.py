@@ -82,8 +82,13 @@ def test_flash_with_another_causal_rule_is_reported_and_left_out(package, caplog
     assert "flash-attn DISAGREES" in caplog.text
 
 
-def test_flash_that_cannot_be_imported_is_reported_and_left_out(package, caplog):
+@pytest.mark.parametrize("error", [ImportError, OSError, RuntimeError])
+def test_flash_that_cannot_be_imported_is_reported_and_left_out(package, error, caplog):
+    def fail(name):
+        raise error(name) if name == "flash_attn_func" else AttributeError(name)
+
     del package.flash_attn_func
+    package.__getattr__ = fail
     assert flash.flash_kernels(torch.float16, torch.device("cpu")) == []
     assert "cannot be imported" in caplog.text
 

@@ -1,5 +1,7 @@
 """What the engine does differently on a GPU, as far as it can be run without one."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from clm_engine.errors import ModelError
 from clm_engine.protocol import SamplingParams
 from clm_engine.sampler import Row, SamplingState, sample
 from clm_engine.scheduler import StepLimits
+from clm_kernels import select
 from clm_kernels.reference import ReferenceBackend
 from clm_kernels.synthetic import RandomWeights, tiny_spec
 
@@ -104,11 +107,22 @@ def test_gpu_with_no_room_for_a_step_says_what_to_do(monkeypatch):
         free_for_pool(backend, StepLimits(1, 32, 32))
 
 
-def test_gpu_a_pool_larger_than_free_memory_is_refused_with_the_size_that_fits(monkeypatch):
+def test_gpu_a_pool_that_leaves_no_room_for_a_step_is_refused_with_the_size_that_fits(monkeypatch):
     spec = tiny_spec()
-    backend = ReferenceBackend(spec, RandomWeights(spec), torch.device("cpu"))
-    free = 64 * spec.kv_bytes_per_token(backend.dtype)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 0))
-    require_room(backend, 2)
+    backend = Watched(spec, RandomWeights(spec), torch.device("cpu"))
+    limits = StepLimits(30, prefill_alone=64, prefill_beside_streams=32)
+    # A step leaves room for its own two pages and 20 tokens more.
+    left = 20 * spec.kv_bytes_per_token(backend.dtype)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (left if backend.steps else 10**9, 0))
     with pytest.raises(ModelError, match="room for 64 at most"):
-        require_room(backend, 3)
+        require_room(backend, limits, 3)
+    require_room(backend, limits, 2)
+    require_room(backend, limits, 1)
+    assert backend.steps == ((64, 1), (64, 1), (32, 1))
+
+
+def test_gpu_says_so_when_asked_for_the_cpus_kernels(monkeypatch):
+    monkeypatch.setattr(select, "ReferenceBackend", lambda *_: SimpleNamespace())
+    spec = tiny_spec()
+    backend = select.create_backend(spec, RandomWeights(spec), torch.device("cuda"), "avx2")
+    assert "CLM_DEVICE=cpu" in backend.fallback_reason

@@ -36,7 +36,7 @@ def flash_kernels(dtype: torch.dtype, device: torch.device) -> list[FlashKernel]
         return kernels
     try:
         from flash_attn import flash_attn_func
-    except ImportError as error:  # Typically a build for another version of torch.
+    except Exception as error:  # A build for another version of torch fails in several ways.
         logger.warning("flash-attn is installed but cannot be imported: %s", error)
         return kernels
     return [*kernels, FlashKernel("flash-attn", lambda *qkv: flash_attn_func(*qkv, causal=True))]

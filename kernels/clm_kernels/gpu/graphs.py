@@ -4,6 +4,7 @@ Attention reads its work from a list of tasks, so one graph serves any mix of de
 short prefills and shared prefixes at any context length. Only the number of tokens is bucketed.
 """
 
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -73,6 +74,8 @@ class _Capturer:
     """
 
     def __init__(self, device: torch.device) -> None:
+        # Destroying a graph spoils a capture in progress, and torch no longer collects before one.
+        gc.collect()
         self._stream = torch.cuda.Stream(device)
         self._memory = torch.cuda.graph_pool_handle()
 
