@@ -50,7 +50,7 @@ def test_a_forced_call_sent_back_with_its_result_is_found_in_the_cache(ask):
     assert second.choices[0].message.tool_calls is None
 
 
-@pytest.mark.parametrize("max_tokens", [60, 22, 9])
+@pytest.mark.parametrize("max_tokens", [60, 19, 9])
 def test_joined_deltas_equal_the_plain_reply_and_a_cut_off_call_is_not_lost(
     ask, client, max_tokens
 ):
