@@ -3,8 +3,10 @@
 import time
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from clm_engine.cache.kv_cache import KVCache
@@ -65,9 +67,7 @@ class Splicer:
             elif len(said) == len(capture.tokens):
                 state.capture = None
                 if reply.lease.exact >= end - 1:
-                    kv = self._backend.gather(kv_slots(reply.lease.pages, capture.start, end - 1))
-                    entry = Entry(capture.tokens, kv, capture.start, capture.context, time.monotonic())
-                    self._pool.put(capture.key, entry)
+                    self._store(capture, kv_slots(reply.lease.pages, capture.start, end - 1))
 
     def splice(self, reply: Reply, state: SpliceState, phrase: PhraseAhead) -> bool:
         """Emit the rest of the phrase if a stored entry may stand for it, or arrange to store one.
@@ -93,13 +93,22 @@ class Splicer:
         elif not self._cache.grow(reply.lease, start + len(tokens)):
             miss = "load"
         else:
-            self._copy_in(reply, state, pattern.id, tokens, entry)
-            return True
+            with suppress(torch.OutOfMemoryError):
+                self._copy_in(reply, state, pattern.id, tokens, entry)
+                return True
+            miss = "load"
         if miss:
             misses = state.tallies[pattern.id].misses
             misses[miss] = misses.get(miss, 0) + 1
         state.capture = _Capture(key, start, tokens, context)
         return False
+
+    def _store(self, capture: _Capture, slots: list[int]) -> None:
+        with suppress(torch.OutOfMemoryError):
+            kv, now = self._backend.gather(slots), time.monotonic()
+            self._pool.put(
+                capture.key, Entry(capture.tokens, kv, capture.start, capture.context, now)
+            )
 
     def _copy_in(
         self, reply: Reply, state: SpliceState, pattern_id: str, tokens: list[int], entry: Entry

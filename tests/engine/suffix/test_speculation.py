@@ -1,6 +1,7 @@
 """Drafts and splices with the real model."""
 
 import pytest
+import torch
 
 from clm_engine.engine import Engine
 from clm_engine.model.loader import load_model
@@ -144,3 +145,17 @@ def test_splicing_needs_the_patterns_consent_the_same_salt_and_no_logprobs(
     run(engine, chat(), suffix=SPLICE, max_tokens=16)
     assert run(engine, chat(), suffix=SPLICE, max_tokens=16, **settings).finish.spliced_tokens == 0
     assert run(engine, chat(), suffix=VERIFY, max_tokens=16).finish.spliced_tokens == 0
+
+
+def test_a_splice_that_runs_out_of_memory_is_computed(engine, model, chat, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    approve(engine, mode="splice")
+    stored = run(engine, chat(), suffix=SPLICE, max_tokens=16)
+    monkeypatch.setattr(model.backend, "scatter", out_of_memory)
+    output = run(engine, chat(), suffix=SPLICE, max_tokens=16)
+    assert (visible(output), output.finish.patterns["days"].misses) == (
+        visible(stored),
+        {"load": 1},
+    )
