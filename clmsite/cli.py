@@ -14,7 +14,10 @@ from clmsite import datadir
 
 HELP_FLAGS = {"-h", "--help"}
 # These need no database, or must see it as it is.
-UNMIGRATED = {"check", "makemigrations", "migrate", "showmigrations", "spectacular", "sqlmigrate"}
+UNMIGRATED = {
+    *("check", "makemigrations", "migrate", "showmigrations", "spectacular", "sqlmigrate"),
+    *("worker", "workers"),
+}
 
 
 class Program(ManagementUtility):

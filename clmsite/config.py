@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from clm_engine.protocol import DType
 
 PREFIX = "CLM_"
+_REDIS_URL = r"rediss?://([^/?#@\s]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?\S*)?"
 Secret = Annotated[str | None, Field(repr=False)]
 
 
@@ -25,6 +26,9 @@ class Config(BaseSettings):
 
     data_dir: Path = Field(default_factory=lambda: user_data_path("clm", appauthor=False))
     database_url: Secret = None
+    redis_url: Secret = None
+    secret_key: Secret = None
+    heartbeat_seconds: Annotated[float, Field(ge=0.05, le=2)] = 0.5
     patterns_dir: Path | None = None
 
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -47,6 +51,7 @@ class Config(BaseSettings):
     max_body_bytes: PositiveInt = 16 * 1024 * 1024
     max_messages: PositiveInt = 10_000
     max_queue: PositiveInt = 256
+    request_seconds: Annotated[float, Field(gt=0, le=7 * 86400)] = 3600
 
     @field_validator("data_dir")
     @classmethod
@@ -75,6 +80,13 @@ class Config(BaseSettings):
                 dj_database_url.parse(url)
             except ValueError:
                 raise ValueError("expected a URL like postgres://user:password@host/name") from None
+        return url
+
+    @field_validator("redis_url")
+    @classmethod
+    def _names_a_redis(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(_REDIS_URL, url):
+            raise ValueError("expected a URL like redis://:password@host:6379/0")
         return url
 
     @field_validator("public_url")

@@ -2,6 +2,8 @@
 
 import secrets
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from django.core.exceptions import ImproperlyConfigured
@@ -29,9 +31,24 @@ def secret_key(data_dir: Path) -> str:
         ) from None
 
 
+@contextmanager
+def start_up_lock(data_dir: Path) -> Iterator[None]:
+    """Held by one process at a time among all that share the database."""
+    if connection.vendor != "postgresql":
+        with FileLock(data_dir / "migrate.lock"):
+            yield
+        return
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_lock(hashtext('clm start-up'))")
+    try:
+        yield
+    finally:
+        connection.close()  # That releases it, whatever has failed.
+
+
 def migrate(data_dir: Path) -> None:
     """Apply pending migrations. Commands that start together take turns."""
-    with FileLock(data_dir / "migrate.lock"):
+    with start_up_lock(data_dir):
         executor = MigrationExecutor(connection)
         if executor.migration_plan(executor.loader.graph.leaf_nodes()):
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)

@@ -17,7 +17,8 @@ django_stubs_ext.monkeypatch()  # Lets annotations such as ModelForm[Tenant] run
 CLM = load_config()
 FRONTEND_DIR = Path(clm_frontend.__file__).parent
 
-SECRET_KEY = datadir.secret_key(CLM.data_dir)
+_stored_key = datadir.secret_key(CLM.data_dir)  # It also makes the data folder.
+SECRET_KEY = CLM.secret_key or _stored_key
 DEBUG = False
 ROOT_URLCONF = "clmsite.urls"
 TIME_ZONE = "UTC"
@@ -25,6 +26,7 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = CLM.max_body_bytes
 
 INSTALLED_APPS = [
     "clmsite.console",
+    "clmsite.database",
     "clmsite.gateway",
     "clmsite.jobs",
     "clmsite.monitoring",
@@ -45,6 +47,8 @@ INSTALLED_APPS = [
     "rest_framework",
     "simple_history",
 ]
+if CLM.redis_url:  # It imports Celery.
+    INSTALLED_APPS.append("django_celery_beat")
 
 # All are async-capable: one that is not would hold a thread for the length of each stream.
 MIDDLEWARE = [
@@ -76,6 +80,10 @@ if _database["ENGINE"] == "django.db.backends.sqlite3":
         "transaction_mode": "IMMEDIATE",
         "timeout": 20,
     }
+elif _database["ENGINE"] == "django.db.backends.postgresql":
+    # A database that stops answering must fail a query, not hold it for ever.
+    _patience = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 15}
+    _database["OPTIONS"] = _patience | _database.get("OPTIONS", {})
 DATABASES = {"default": _database}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 

@@ -9,6 +9,7 @@ from clmsite.jobs.api import JobViewSet, RunViewSet
 from clmsite.monitoring.api import RequestViewSet
 from clmsite.patterns.api import routes as pattern_routes
 from clmsite.tenants.api import ApiKeyViewSet, TenantViewSet
+from clmsite.workers.api import WorkerViewSet
 
 api = DefaultRouter()
 api.include_format_suffixes = False
@@ -16,6 +17,7 @@ api.APIRootView = ApiRootView
 api.register("requests", RequestViewSet, basename="request")
 api.register("tenants", TenantViewSet, basename="tenant")
 api.register("keys", ApiKeyViewSet, basename="key")
+api.register("workers", WorkerViewSet, basename="worker")
 api.register("jobs", JobViewSet, basename="job")
 api.register("runs", RunViewSet, basename="run")
 pattern_routes.register(api)
@@ -25,6 +27,7 @@ urlpatterns = [
     path("", include("clmsite.tenants.urls")),
     path("requests/", include("clmsite.monitoring.urls")),
     path("patterns/", include("clmsite.patterns.urls")),
+    path("workers/", include("clmsite.workers.urls")),
     path("jobs/", include("clmsite.jobs.urls")),
     path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),
     path("api/", include((api.urls, "api"))),

@@ -20,6 +20,7 @@ NAVIGATION = [
     NavItem("Requests", "requests:list", "list-details"),
     NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),
     NavItem("Patterns", "patterns:home", "quote"),
+    NavItem("Workers", "workers:list", "cpu"),
     NavItem("Jobs", "jobs:list", "clock"),
     NavItem("Tenants", "tenants:list", "building"),
     NavItem("API keys", "keys:list", "key", Role.ADMIN),

@@ -5,7 +5,7 @@ from typing import Any
 
 from clmsite.gateway.errors import ApiError, no_worker
 from clmsite.workers.interface import ServedModel
-from clmsite.workers.selectors import served_models
+from clmsite.workers.selectors import served_models, worker_statuses
 
 
 def available() -> list[ServedModel]:
@@ -15,15 +15,17 @@ def available() -> list[ServedModel]:
 
 
 def find(name: str | None) -> ServedModel:
-    """By its id or the id's last part, in any case. No name means the first model."""
-    models = available()
-    if not name:
-        return models[0]
-    for model in models:
-        model_id = model.info.model.casefold()
-        if name.casefold() in (model_id, PurePath(model_id).name):
-            return model
-    served = ", ".join(f"`{model.info.model}`" for model in models)
+    """By its id or the id's last part, in any case. No name means the first worker's model."""
+    models = {model.info.model: model for model in available()}
+    # A model whose workers are all away is neither unknown nor replaced by another.
+    known = [*(worker.info.model for worker in worker_statuses() if worker.info), *models]
+    for model_id in known:
+        folded = model_id.casefold()
+        if not name or name.casefold() in (folded, PurePath(folded).name):
+            if model_id not in models:
+                raise no_worker()
+            return models[model_id]
+    served = ", ".join(f"`{model_id}`" for model_id in models)
     message = f"The model `{name[:200]}` is not served here. Use {served}."
     raise ApiError(404, message, code="model_not_found", param="model")
 

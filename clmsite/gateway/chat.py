@@ -54,7 +54,7 @@ def refuse(caller: Caller, error: ApiError) -> HttpResponseBase:
 async def _answer(exchange: Exchange, body: bytes) -> HttpResponseBase:
     if len(body) > settings.CLM.max_body_bytes:
         raise errors.body_too_large(settings.CLM.max_body_bytes)
-    exchange.enter_queue(settings.CLM.max_queue)
+    await exchange.enter_queue(settings.CLM.max_queue)
     chat, request = await prepare(exchange.caller, body, exchange.record)
     if names := chat.offer.callable:
         exchange.call_syntax = CallSyntax(

@@ -42,7 +42,7 @@ class ApiError(Exception):
 
 
 def no_worker() -> ApiError:
-    message = "The model is loading. Try again in a few seconds."
+    message = "No worker is ready: the model may be loading. Try again in a few seconds."
     return ApiError(503, message, code="worker_unavailable", retry_after=2)
 
 

@@ -8,16 +8,17 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
+from django.conf import settings
+
 from clm_engine.protocol import Finish, Output, Request, TokenLogprobs
-from clmsite.gateway import metrics
+from clmsite.gateway import metrics, rate_limits
 from clmsite.gateway.accounting import account
 from clmsite.gateway.errors import ApiError
-from clmsite.gateway.rate_limits import limiter
 from clmsite.gateway.tool_calls import CallSyntax
 from clmsite.monitoring import recorder
 from clmsite.monitoring.models import RequestRecord, Status
 from clmsite.tenants.access import Caller
-from clmsite.workers.interface import WORKER_LOST, Dispatcher
+from clmsite.workers.interface import DEADLINE_PASSED, WORKER_LOST, Dispatcher
 
 _active: set["Exchange"] = set()
 
@@ -53,23 +54,28 @@ class Exchange:
         self.changed = asyncio.Event()
         self._received = received or time.perf_counter()
         self._dispatcher: Dispatcher | None = None
+        self._deadline: asyncio.TimerHandle | None = None
 
-    def enter_queue(self, max_queue: int) -> None:
+    async def enter_queue(self, max_queue: int) -> None:
         if len(_active) >= max_queue:
             message = f"The server is busy with its limit of {max_queue:,} requests."
             raise ApiError(429, message, code="queue_full", retry_after=1)
-        limiter.admit(self.caller)
         _active.add(self)
         metrics.active_requests.labels(self.caller.tenant_slug).inc()
+        await rate_limits.admit(self.caller)
 
     def submit(self, dispatcher: Dispatcher, request: Request) -> None:
         record, timings = self.record, self.record.timings_ms
         # Timed first: the worker that this wakes may take the core at once.
         record.timings_ms = {"gateway": self._elapsed_ms() - sum(timings.values()), **timings}
-        record.worker = dispatcher.submit(request, self._receive, streamed=record.streamed)
+        record.worker = dispatcher.submit(
+            request, self._receive, streamed=record.streamed, model=record.model
+        )
         self._dispatcher = dispatcher
+        loop = asyncio.get_running_loop()
+        self._deadline = loop.call_later(settings.CLM.request_seconds, self._time_out)
         self.choices = [Choice() for _ in range(request.sampling.n)]
-        limiter.spend_tokens(self.caller, len(request.prompt))
+        rate_limits.spend_tokens(self.caller, len(request.prompt))
 
     def cancel(self) -> None:
         """The client is gone. A worker that has the request still reports how far it came."""
@@ -86,6 +92,9 @@ class Exchange:
             self.cancel()
         else:
             self._close(Status.ERROR if error.status >= 500 else Status.REFUSED)
+
+    def _time_out(self) -> None:
+        self.fail(ApiError(504, DEADLINE_PASSED, code="deadline_exceeded"))
 
     def _receive(self, output: Output) -> None:
         record, choice = self.record, self.choices[output.index]
@@ -108,8 +117,11 @@ class Exchange:
 
     def _finish_choice(self, choice: Choice, finish: Finish) -> None:
         choice.finish = finish
+        self.record.worker = finish.worker or self.record.worker
         if finish.error == WORKER_LOST:
             self.fail(ApiError(503, finish.error, code="worker_lost", retry_after=2))
+        elif finish.error == DEADLINE_PASSED:
+            self._time_out()
         elif finish.reason == "error":
             self.fail(ApiError(500, finish.error, code="internal_error"))
         if all(choice.finish for choice in self.choices):
@@ -119,6 +131,8 @@ class Exchange:
 
     def _close(self, status: Status) -> None:
         record, tenant = self.record, self.caller.tenant_slug
+        if self._deadline:
+            self._deadline.cancel()
         if self in _active:
             _active.remove(self)
             metrics.active_requests.labels(tenant).dec()
@@ -133,7 +147,7 @@ class Exchange:
         record.timings_ms = {stage: round(ms, 3) for stage, ms in record.timings_ms.items()}
         if record.messages is not None:
             record.replies = ["".join(choice.texts) for choice in self.choices]
-        limiter.spend_tokens(self.caller, record.completion_tokens)
+        rate_limits.spend_tokens(self.caller, record.completion_tokens)
         metrics.observe(tenant, record)
         recorder.record(record)
 

@@ -68,6 +68,7 @@ async def prepare(
         tenant=caller.cache_identity,
         cache_salt=chat.cache_salt or "",
         prefix_cache=policy.prefix_cache,
+        priority=policy.priority,
         suffix=SuffixOptions(
             mode=policy.suffix, prediction=tuple(prediction), recent_replies=policy.recent_replies
         ),
@@ -86,7 +87,8 @@ async def _call(off_loop: bool, work: Callable[[], T]) -> T:
 def _resolve_policy(caller: Caller, chat: ChatRequest) -> Policy:
     overrides = chat.clm.overrides() if chat.clm else {}
     for name, value in overrides.items():
-        if not caller.allow_overrides and value != getattr(caller.policy, name):
+        yields = (name, value) == ("priority", "batch")  # Anyone may let others go first.
+        if not (caller.allow_overrides or yields) and value != getattr(caller.policy, name):
             message = f"This tenant does not let requests override `{name}`."
             raise ApiError(403, message, code="override_not_allowed", param=f"clm.{name}")
     return caller.policy.model_copy(update=overrides) if overrides else caller.policy

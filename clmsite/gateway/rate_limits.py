@@ -1,10 +1,16 @@
-"""Per-tenant limits on requests and tokens. They hold per server process."""
+"""Per-tenant limits on requests and tokens."""
 
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from clmsite.gateway.errors import ApiError
 from clmsite.tenants.access import Caller
+
+
+def refusal(unit: str, limit: int, wait: float) -> ApiError:
+    message = f"This tenant's limit of {limit:,} {unit} per minute is used up."
+    return ApiError(429, message, code="rate_limit_exceeded", retry_after=wait)
 
 
 class RateLimiter:
@@ -28,8 +34,7 @@ class RateLimiter:
         ]
         wait, unit, limit = max(waits, default=(0, "", 0))
         if wait > 0:
-            message = f"This tenant's limit of {limit:,} {unit} per minute is used up."
-            raise ApiError(429, message, code="rate_limit_exceeded", retry_after=wait)
+            raise refusal(unit, limit, wait)
         if caller.requests_per_minute:
             self._fill(caller, "requests", caller.requests_per_minute, 1)
 
@@ -45,4 +50,29 @@ class RateLimiter:
         return level
 
 
-limiter = RateLimiter()
+class SharedLimits(Protocol):
+    """The same buckets, kept where several gateways see them."""
+
+    async def admit(self, caller: Caller) -> None: ...
+
+    def spend_tokens(self, caller: Caller, count: int) -> None: ...
+
+
+_own = RateLimiter()
+_shared: SharedLimits | None = None
+
+
+def share(limits: SharedLimits) -> None:
+    global _shared
+    _shared = limits
+
+
+async def admit(caller: Caller) -> None:
+    if _shared:
+        await _shared.admit(caller)
+    else:
+        _own.admit(caller)
+
+
+def spend_tokens(caller: Caller, count: int) -> None:
+    (_shared or _own).spend_tokens(caller, count)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from clm_engine.errors import InvalidRequestError
-from clm_engine.protocol import SamplingParams, SuffixMode
+from clm_engine.protocol import Priority, SamplingParams, SuffixMode
 from clmsite.gateway import json_body
 from clmsite.gateway.messages import ChatMessage, Content
 from clmsite.gateway.tools import Offer, ToolChoice, read_offer
@@ -20,6 +20,7 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
 
     prefix_cache: bool | None = None
     suffix: SuffixMode | None = None
+    priority: Priority | None = None
     # Reserved: accepted only when empty.
     history: Any = None
     similar_replies: Any = None
@@ -27,11 +28,14 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
     session: Any = None
     template: Any = None
     variables: Any = None
-    priority: Any = None
 
     def overrides(self) -> dict[str, Any]:
         """The fields of the policy that this request sets."""
-        given = {"prefix_cache": self.prefix_cache, "suffix": self.suffix}
+        given = {
+            "prefix_cache": self.prefix_cache,
+            "suffix": self.suffix,
+            "priority": self.priority,
+        }
         return {name: value for name, value in given.items() if value is not None}
 
 

@@ -1,5 +1,6 @@
 """From a bearer token to a caller, with no query on the hot path."""
 
+import asyncio
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 CACHE_SECONDS = 2.0
 """How long a change made by another process can go unnoticed."""
+KNOWN_KEY_WAIT_SECONDS = 1.0
+"""A database that takes longer counts as away."""
 LAST_USED_PRECISION = timedelta(minutes=1)
 
 
@@ -69,12 +72,14 @@ async def authenticate(token: str) -> Caller | None:
     expires, caller = callers.get(digest, (0.0, None))
     if time.monotonic() < expires:
         return caller
+    look_up = asyncio.ensure_future(sync_to_async(_look_up)(digest))
+    look_up.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:
-        caller = await sync_to_async(_look_up)(digest)
-    except DatabaseFailure as error:
+        caller = await asyncio.wait_for(asyncio.shield(look_up), caller and KNOWN_KEY_WAIT_SECONDS)
+    except (DatabaseFailure, TimeoutError) as error:
         if caller is None:
             raise
-        logger.warning("Cannot check a known key against the database: %s", error)
+        logger.warning("Cannot check a known key against the database: %r", error)
     if caller is None:
         callers.pop(digest, None)
     else:
@@ -89,6 +94,8 @@ def forget_callers() -> None:
 
 
 def _look_up(digest: str) -> Caller | None:
+    if connection.connection and not connection.is_usable():
+        connection.close()  # The database has restarted since the last look-up.
     try:
         key = ApiKey.objects.select_related("tenant").filter(digest=digest, revoked=None).first()
     except DatabaseFailure:

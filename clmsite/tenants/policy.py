@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from clm_engine.protocol import SuffixMode
+from clm_engine.protocol import Priority, SuffixMode
 
 
 class Policy(BaseModel):
@@ -24,6 +24,11 @@ class Policy(BaseModel):
         description="verify drafts likely phrases and has the model check them, so replies stay "
         "the same. splice also copies the stored state of patterns that allow it, which is "
         "approximate.",
+    )
+    priority: Priority = Field(
+        default="interactive",
+        title="Priority",
+        description="interactive requests go ahead of batch ones, which still get a share.",
     )
     recent_replies: bool = Field(
         default=False,

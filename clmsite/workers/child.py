@@ -1,4 +1,4 @@
-"""The worker process of a single machine. Its argument is the descriptor of a socket pair's end."""
+"""The process that holds the engine. Its argument is the descriptor of a socket pair's end."""
 
 import gc
 import os
@@ -15,8 +15,9 @@ from clmsite.workers import wire
 
 
 def main() -> None:
-    # Ctrl-C reaches the whole process group, and the server lets running replies finish first.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A signal may reach the whole process group, and the parent lets running replies finish first.
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     inbox: SimpleQueue[wire.Command] = SimpleQueue()
@@ -54,7 +55,7 @@ def _serve(channel: socket.socket, inbox: SimpleQueue[wire.Command]) -> None:
     gc.collect()
     gc.freeze()
     send(wire.Ready(engine.info, engine.stats(), chat_format))
-    drive(engine, inbox, send)
+    drive(engine, inbox, send, engine.journal_prefixes() if load.reports_prefixes else None)
 
 
 def _listen(channel: socket.socket, inbox: SimpleQueue[wire.Command]) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import NoReturn
 
+from clm_engine.cache.identity import PrefixJournal
 from clm_engine.engine import Engine
 from clm_engine.errors import InvalidRequestError
-from clm_engine.protocol import Finish, Output
+from clm_engine.protocol import Finish, Output, open_choices
 from clmsite.workers import wire
 
 STATS_INTERVAL_SECONDS = 0.25
@@ -24,7 +25,7 @@ class Outbox:
         """Choices whose next output is awaited, each with whether all its later ones are too."""
 
     def expect(self, submit: wire.Submit) -> None:
-        for index in range(submit.request.sampling.n):
+        for index in open_choices(submit.request):
             self._awaited[submit.request.id, index] = submit.streamed
 
     def add(self, outputs: list[Output]) -> None:
@@ -43,7 +44,10 @@ class Outbox:
 
 
 def drive(
-    engine: Engine, inbox: SimpleQueue[wire.Command], send: Callable[[wire.Progress], None]
+    engine: Engine,
+    inbox: SimpleQueue[wire.Command],
+    send: Callable[[wire.Progress], None],
+    journal: PrefixJournal | None = None,
 ) -> NoReturn:
     outbox = Outbox()
     stats_due = 0.0
@@ -61,7 +65,8 @@ def drive(
             stats_due = time.monotonic() + STATS_INTERVAL_SECONDS
         outputs = outbox.take(everything=stats is not None)
         if outputs or stats:
-            send(wire.Progress(outputs, stats))
+            changes = journal.take() if journal and stats else None
+            send(wire.Progress(outputs, stats, changes))
 
 
 def _obey(engine: Engine, command: wire.Command, outbox: Outbox) -> None:
@@ -71,7 +76,7 @@ def _obey(engine: Engine, command: wire.Command, outbox: Outbox) -> None:
                 engine.add(request)
             except InvalidRequestError as error:
                 refusal = Finish(reason="error", error=str(error))
-                for index in range(request.sampling.n):
+                for index in open_choices(request):
                     outbox.add([Output(request_id=request.id, index=index, finish=refusal)])
             else:
                 outbox.expect(command)

@@ -7,10 +7,11 @@ from typing import Literal, Protocol
 from clm_engine.protocol import EngineInfo, EngineStats, Manifest, Output, Request
 from clm_engine.text.prompt import PromptBuilder
 
-WorkerState = Literal["starting", "ready", "restarting", "stopped"]
+WorkerState = Literal["starting", "ready", "restarting", "draining", "drained", "lost", "stopped"]
 
 WORKER_LOST = "The worker stopped before the reply was complete."
 """The `Finish.error` of a request that may well succeed when it is sent again."""
+DEADLINE_PASSED = "The reply was not complete within the server's time limit."
 
 
 class WorkerUnavailableError(Exception):
@@ -27,6 +28,9 @@ class WorkerStatus:
     pid: int | None = None
     info: EngineInfo | None = None
     stats: EngineStats | None = None
+    tokens_per_second: float = 0.0
+    silent_seconds: float | None = None
+    """Since its last heartbeat. Only a fleet's workers have one."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,20 @@ class Dispatcher(Protocol):
 
     def statuses(self) -> list[WorkerStatus]: ...
 
-    def submit(self, request: Request, deliver: Callable[[Output], None], *, streamed: bool) -> str:
+    def submit(
+        self,
+        request: Request,
+        deliver: Callable[[Output], None],
+        *,
+        streamed: bool,
+        model: str = "",
+    ) -> str:
         """Start a request and return the name of its worker, or raise `WorkerUnavailableError`.
 
         `deliver` is called later, on the event loop. Whatever happens to the worker, each choice
         gets exactly one output with `finish`. Unless `streamed`, the outputs between the first
-        token and a finish may be delayed.
+        token and a finish may be delayed. `model` is the id of a served model, or empty for the
+        first.
         """
 
     def cancel(self, request_id: str) -> None:

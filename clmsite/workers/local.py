@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from clm_engine.errors import ModelError
-from clm_engine.protocol import EngineConfig, Finish, Manifest, Output, Request
+from clm_engine.protocol import EngineConfig, Finish, Manifest, Output, Request, open_choices
 from clm_engine.text.prompt import PromptBuilder
 from clmsite.workers import wire
 from clmsite.workers.interface import WORKER_LOST, ServedModel, WorkerStatus, WorkerUnavailableError
 from clmsite.workers.process import WorkerProcess
+from clmsite.workers.throughput import Throughput
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +33,17 @@ class LocalWorker:
     """Made on the event loop that runs `supervise`.
 
     A worker that has requests and completes no step in `stall_seconds` is taken for dead.
+    `observer` sees each of its events, which then also report the cached prefixes.
     """
 
-    def __init__(self, config: EngineConfig, stall_seconds: float = 300.0) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        stall_seconds: float = 300.0,
+        observer: Callable[[wire.Event], None] | None = None,
+    ) -> None:
+        self._observer = observer
+        self._throughput = Throughput()
         self._config = config
         self._stall_seconds = stall_seconds
         self._loop = asyncio.get_running_loop()
@@ -52,15 +61,22 @@ class LocalWorker:
         return [self._model] if self._model and self._status.state == "ready" else []
 
     def statuses(self) -> list[WorkerStatus]:
-        return [self._status]
+        return [replace(self._status, tokens_per_second=self._throughput.per_second())]
 
-    def submit(self, request: Request, deliver: Callable[[Output], None], *, streamed: bool) -> str:
+    def submit(
+        self,
+        request: Request,
+        deliver: Callable[[Output], None],
+        *,
+        streamed: bool,
+        model: str = "",
+    ) -> str:
         if self._process is None or self._status.state != "ready":
             raise WorkerUnavailableError
         self._process.send(wire.Submit(request, streamed))
         if not self._jobs:
             self._last_progress = time.monotonic()
-        self._jobs[request.id] = _Job(deliver, set(range(request.sampling.n)))
+        self._jobs[request.id] = _Job(deliver, set(open_choices(request)))
         return self._status.name
 
     def cancel(self, request_id: str) -> None:
@@ -95,7 +111,7 @@ class LocalWorker:
         self._status = replace(self._status, pid=process.pid)
         watchdog = asyncio.create_task(self._kill_if_stalled(process))
         try:
-            process.send(wire.Load(self._config))
+            process.send(wire.Load(self._config, reports_prefixes=self._observer is not None))
             process.send(wire.ApplyManifest(self._manifest))
             while event := await process.receive():
                 await self._handle(event)
@@ -109,14 +125,18 @@ class LocalWorker:
         return self._status.error
 
     async def _handle(self, event: wire.Event) -> None:
+        if self._observer:
+            self._observer(event)
         match event:
             case wire.Progress(outputs, stats):
                 self._last_progress = time.monotonic()
                 if stats:
+                    self._throughput.count(stats.generated_tokens)
                     self._status = replace(self._status, stats=stats)
                 for output in outputs:
                     self._route(output)
             case wire.Ready(info, stats, chat_format):
+                self._throughput = Throughput()
                 prompts = await asyncio.to_thread(PromptBuilder, chat_format)
                 self._model = ServedModel(info, prompts, loaded_at=int(time.time()))
                 self._status = replace(self._status, state="ready", info=info, stats=stats)

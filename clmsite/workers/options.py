@@ -1,12 +1,15 @@
-"""Command-line flags that choose the model and how it runs. Each overrides its setting."""
+"""Command-line flags of the long-running commands. A model flag overrides its setting."""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, get_args
 
 from django.conf import settings
+from django.core.management.base import CommandError
 
-from clm_engine.protocol import DType, EngineConfig
+from clm_engine.protocol import DType, EngineConfig, EngineInfo
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -43,6 +46,38 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
         kernels=settings.CLM.kernels,
         threads=settings.CLM.threads,
     )
+
+
+def describe_engine(info: EngineInfo) -> list[str]:
+    fallback = f" ({info.fallback_reason})" if info.fallback_reason else ""
+    return [
+        f"  Kernels:   {info.kernel_path}{fallback}",
+        f"  Engine:    {info.dtype} on {info.device}, {info.threads} threads, "
+        f"window of {info.window:,} tokens, pool of {info.pool_tokens:,}",
+    ]
+
+
+def add_health_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--health-file",
+        type=_file_to_touch,
+        metavar="PATH",
+        help="touch this file every few seconds while all is well",
+    )
+
+
+def require_fleet() -> None:
+    if not settings.CLM.redis_url:
+        raise CommandError(
+            "This command is for a fleet: set CLM_REDIS_URL. Without it, `clm serve` runs the "
+            "worker and the jobs itself."
+        )
+
+
+def _file_to_touch(text: str) -> Path:
+    if not os.access(Path(text).parent, os.W_OK):
+        raise ArgumentTypeError(f"cannot write to the folder of {text!r}")
+    return Path(text)
 
 
 def _token_count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Jobs that a single machine's server runs at start and then again and again."""
+"""Jobs that run again and again: in a single machine's server, or as a fleet's Celery tasks."""
 
 import logging
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from django.db import connection
+from django.db import InterfaceError, OperationalError, connection
 
 from clmsite.jobs.local import run_waiting
 from clmsite.monitoring.retention import purge_expired_text
@@ -20,11 +20,17 @@ class PeriodicJob:
     run: Callable[[], object]
     pause_seconds: float
     """From the end of one run to the start of the next, so a job never overlaps itself."""
+    in_each_server: bool = False
+    """It works on the server's own state, so a fleet's gateways run it too."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.run.__module__}.{self.run.__name__}"
 
 
 JOBS = [
     PeriodicJob(purge_expired_text, pause_seconds=600),
-    PeriodicJob(whitelist.deliver, pause_seconds=1),
+    PeriodicJob(whitelist.deliver, pause_seconds=1, in_each_server=True),
     PeriodicJob(watching.check_files, pause_seconds=1),
     PeriodicJob(rollups.roll_up, pause_seconds=5),
     PeriodicJob(learning.learn_if_missing, pause_seconds=300),
@@ -44,11 +50,19 @@ def running(jobs: Sequence[PeriodicJob]) -> Iterator[None]:
         stop.set()
 
 
+def run_once(job: PeriodicJob) -> None:
+    try:
+        job.run()
+    except (InterfaceError, OperationalError) as error:
+        cause = str(error).partition("\n")[0]
+        logger.warning("The job %s cannot use the database: %s", job.run.__name__, cause)
+        connection.close()  # The next run reconnects.
+    except Exception:
+        logger.exception("The job %s failed. It will run again.", job.run.__name__)
+        connection.close()
+
+
 def _repeat(job: PeriodicJob, stop: threading.Event) -> None:
     while not stop.is_set():
-        try:
-            job.run()
-        except Exception:
-            logger.exception("The job %s failed. It will run again.", job.run.__name__)
-            connection.close()  # The next run reconnects.
+        run_once(job)
         stop.wait(job.pause_seconds)

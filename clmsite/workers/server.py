@@ -1,22 +1,25 @@
-"""Runs the web application, the local worker and the periodic jobs until a signal stops them."""
+"""Runs the web application, its dispatcher and the periodic jobs until a signal stops them."""
 
 import asyncio
 import gc
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 
 import uvicorn
 
 from clm_engine.protocol import EngineConfig, EngineInfo
 from clmsite.asgi import application
+from clmsite.gateway import rate_limits
 from clmsite.monitoring import recorder
 from clmsite.workers import periodic, registry
 from clmsite.workers.local import LocalWorker
 
 DRAIN_SECONDS = 5
 """How long running replies may go on after a signal. Then they get an error."""
+
+_Supervise = Callable[[], Coroutine[None, None, None]]
 
 
 class _WebServer(uvicorn.Server):
@@ -32,6 +35,44 @@ def run(
     listener: socket.socket, engine: EngineConfig, announce: Callable[[EngineInfo], None]
 ) -> None:
     """`announce` is called once a reply can be served. Raises `ModelError` if none ever can."""
+
+    async def supervise() -> None:
+        worker = LocalWorker(engine)
+        registry.install(worker)
+
+        async def announce_when_loaded() -> None:
+            await worker.loaded.wait()
+            # Full collections then skip what start-up made, and do not show in a request's time.
+            gc.freeze()
+            announce(worker.models()[0].info)
+
+        announcement = asyncio.create_task(announce_when_loaded())
+        try:
+            with periodic.running(periodic.JOBS):
+                await worker.supervise()
+        finally:
+            announcement.cancel()
+
+    _run(listener, supervise)
+
+
+def run_gateway(listener: socket.socket, default_model: str, announce: Callable[[], None]) -> None:
+    """Serve from a fleet's workers, however many there are."""
+    from clmsite.fleet.dispatcher import FleetDispatcher
+
+    async def supervise() -> None:
+        dispatcher = FleetDispatcher(default_model)
+        registry.install(dispatcher)
+        rate_limits.share(dispatcher.limiter)
+        gc.freeze()
+        announce()
+        with periodic.running([job for job in periodic.JOBS if job.in_each_server]):
+            await dispatcher.supervise()
+
+    _run(listener, supervise)
+
+
+def _run(listener: socket.socket, supervise: _Supervise) -> None:
     config = uvicorn.Config(
         application,
         lifespan="off",
@@ -49,35 +90,18 @@ def run(
         signal.signal(signal_number, web.handle_exit)
     try:
         with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-            runner.run(_serve(web, listener, engine, announce))
+            runner.run(_serve(web, listener, supervise))
     finally:
         registry.install(None)
         recorder.flush()
 
 
-async def _serve(
-    web: _WebServer,
-    listener: socket.socket,
-    engine: EngineConfig,
-    announce: Callable[[EngineInfo], None],
-) -> None:
-    worker = LocalWorker(engine)
-    registry.install(worker)
-
-    async def announce_when_loaded() -> None:
-        await worker.loaded.wait()
-        # Full collections then skip what start-up made, and do not show in a request's time.
-        gc.freeze()
-        announce(worker.models()[0].info)
-
-    announcement = asyncio.create_task(announce_when_loaded())
-    web.supervisor = asyncio.create_task(worker.supervise())
+async def _serve(web: _WebServer, listener: socket.socket, supervise: _Supervise) -> None:
+    web.supervisor = asyncio.create_task(supervise())
     web.supervisor.add_done_callback(lambda _: setattr(web, "should_exit", True))
     try:
-        with periodic.running(periodic.JOBS):
-            await web.serve([listener])
+        await web.serve([listener])
     finally:
-        announcement.cancel()
         if not web.supervisor.cancelling():
             web.supervisor.cancel()
         with suppress(asyncio.CancelledError):

@@ -4,6 +4,7 @@ import struct
 
 import msgspec
 
+from clm_engine.cache.identity import PrefixChanges
 from clm_engine.protocol import EngineConfig, EngineInfo, EngineStats, Manifest, Output, Request
 from clm_engine.text.chat_format import ChatFormat
 
@@ -18,6 +19,7 @@ class Load(Message):
     """The first command."""
 
     config: EngineConfig
+    reports_prefixes: bool = False
 
 
 class Submit(Message):
@@ -44,6 +46,7 @@ class Progress(Message):
 
     outputs: list[Output]
     stats: EngineStats | None
+    prefixes: PrefixChanges | None = None
 
 
 class Failed(Message):

@@ -12,6 +12,7 @@ from django.core.management.base import BaseCommand, CommandError
 from clm_engine.errors import ModelError
 from clm_engine.model.files import resolve_model
 from clm_engine.protocol import EngineInfo
+from clmsite.datadir import start_up_lock
 from clmsite.tenants.bootstrap import FirstStart, first_start
 from clmsite.workers import options as flags
 
@@ -38,9 +39,14 @@ class Command(BaseCommand):
         try:
             with _listen(options["host"], options["port"]) as listener:
                 url = settings.CLM.public_origin or _url(listener)
+                if settings.CLM.redis_url:
+                    _refuse_engine_flags(options)
+                    lines = [*_credentials(_first_start()), *_gateway_ready(url)]
+                    server.run_gateway(listener, engine.model, lambda: self._say(*lines))
+                    return
                 resolve_model(engine.model)
                 # Secrets are shown once, so they are printed before anything else can fail.
-                made = first_start()
+                made = _first_start()
                 self._say(*_credentials(made), f"Loading {engine.model} ...")
                 server.run(listener, engine, lambda info: self._say(*_ready(info, url, made)))
         except ModelError as error:
@@ -51,6 +57,11 @@ class Command(BaseCommand):
     def _say(self, *lines: str) -> None:
         self.stdout.write("\n".join(lines))
         self.stdout.flush()
+
+
+def _first_start() -> FirstStart:
+    with start_up_lock(settings.CLM.data_dir):
+        return first_start()
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -84,13 +95,26 @@ def _credentials(made: FirstStart) -> list[str]:
     return ["First start. Keep these: they are not shown again.", *lines, ""] if lines else []
 
 
+def _refuse_engine_flags(options: dict[str, Any]) -> None:
+    for name in ("dtype", "window", "pool_tokens"):
+        if options[name] != getattr(settings.CLM, name):
+            flag = name.replace("_", "-")
+            raise CommandError(f"With CLM_REDIS_URL, --{flag} is a flag of `clm worker`.")
+
+
+def _gateway_ready(url: str) -> list[str]:
+    return [
+        f"  Console:   {url}/",
+        f"  API:       {url}/v1",
+        "",
+        "Ready. Chat needs a `clm worker`, and background work `clm jobs` and `clm beat`.",
+    ]
+
+
 def _ready(info: EngineInfo, url: str, made: FirstStart) -> list[str]:
-    fallback = f" ({info.fallback_reason})" if info.fallback_reason else ""
     body = json.dumps({"model": info.model, "messages": [{"role": "user", "content": "Hello!"}]})
     return [
-        f"  Kernels:   {info.kernel_path}{fallback}",
-        f"  Engine:    {info.dtype} on {info.device}, {info.threads} threads, "
-        f"window of {info.window:,} tokens, pool of {info.pool_tokens:,}",
+        *flags.describe_engine(info),
         f"  Console:   {url}/",
         f"  API:       {url}/v1",
         "",

@@ -1,0 +1,25 @@
+from django.conf import settings
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from clmsite.console.roles import admin_required, viewer_required
+from clmsite.workers import selectors, services
+
+
+@viewer_required
+def worker_list(request: HttpRequest) -> HttpResponse:
+    context = {"workers": selectors.worker_statuses(), "fleet": bool(settings.CLM.redis_url)}
+    return render(request, "workers/list.html", context)
+
+
+@admin_required
+@require_POST
+def worker_drain(request: HttpRequest, name: str, drain: bool) -> HttpResponse:
+    try:
+        messages.success(request, services.set_drain(name, drain=drain))
+    except ValidationError as error:
+        messages.error(request, " ".join(error.messages))
+    return redirect("workers:list")

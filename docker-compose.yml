@@ -1,0 +1,126 @@
+# A fleet on one host. docs/deployment.md explains it. The secrets come from a file named .env.
+name: clm
+
+x-settings: &settings
+  CLM_REDIS_URL: redis://:${REDIS_PASSWORD:?see docs/deployment.md}@redis:6379/0
+  CLM_MODEL: ${CLM_MODEL:-}
+  CLM_MAX_QUEUE: ${CLM_MAX_QUEUE:-}
+
+x-site-settings: &site-settings
+  <<: *settings
+  CLM_DATABASE_URL: postgres://clm:${POSTGRES_PASSWORD:?see docs/deployment.md}@postgres/clm
+
+x-clm: &clm
+  build: .
+  init: true
+  restart: unless-stopped
+  healthcheck:
+    test: [CMD-SHELL, "find healthy -newermt '-30 seconds' | grep -q ."]
+    interval: 10s
+    start_period: 15m  # The first start downloads the model.
+
+x-site: &site
+  <<: *clm
+  environment: *site-settings
+  volumes: [data:/data, cache:/home/clm/.cache]
+  depends_on:
+    postgres: {condition: service_healthy}
+    redis: {condition: service_healthy}
+
+# Workers need no database.
+x-worker: &worker
+  <<: *clm
+  command: [clm, worker, --health-file, healthy]
+  environment:
+    <<: *settings
+    CLM_DTYPE: ${CLM_DTYPE:-}
+    CLM_WINDOW: ${CLM_WINDOW:-}
+    CLM_POOL_TOKENS: ${CLM_POOL_TOKENS:-}
+    CLM_THREADS: ${CLM_THREADS:-}
+    HF_TOKEN: ${HF_TOKEN:-}
+  volumes: [cache:/home/clm/.cache]
+  stop_grace_period: 5m  # Running replies finish first.
+  depends_on:
+    redis: {condition: service_healthy}
+
+services:
+  web:
+    <<: *site
+    command: [clm, serve]
+    environment:
+      <<: *site-settings
+      CLM_ADMIN_PASSWORD: ${CLM_ADMIN_PASSWORD:-}
+      CLM_API_KEY: ${CLM_API_KEY:-}
+      CLM_METRICS_TOKEN: ${CLM_METRICS_TOKEN:-}
+      CLM_PUBLIC_URL: ${CLM_PUBLIC_URL:-}
+      FORWARDED_ALLOW_IPS: ${FORWARDED_ALLOW_IPS:-127.0.0.1}
+    ports: ["${WEB_ADDRESS:-127.0.0.1:8000}:8000"]
+    stop_grace_period: 20s
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request; urllib.request.urlopen("http://127.0.0.1:8000/health", timeout=5)
+      interval: 10s
+      start_period: 15m
+
+  worker: *worker
+
+  worker-gpu:
+    <<: *worker
+    profiles: [gpu]
+    build:
+      context: .
+      args: {TORCH_INDEX: ""}
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
+  jobs:
+    <<: *site
+    command: [clm, jobs, --health-file, healthy]
+    environment:
+      <<: *site-settings
+      HF_TOKEN: ${HF_TOKEN:-}
+
+  beat:
+    <<: *site
+    command: [clm, beat, --health-file, healthy]
+
+  # It holds nothing that must outlive it, and prompts pass through it, so it writes no file.
+  redis:
+    image: redis:7-alpine
+    user: redis
+    restart: unless-stopped
+    command:
+      - redis-server
+      - --save
+      - ""
+      - --maxmemory-policy
+      - noeviction
+      - --requirepass
+      - ${REDIS_PASSWORD:?see docs/deployment.md}
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?see docs/deployment.md}
+    healthcheck:
+      test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
+      interval: 5s
+
+  postgres:
+    image: postgres:17-alpine
+    user: postgres
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: clm
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?see docs/deployment.md}
+    volumes: [postgres:/var/lib/postgresql/data]
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, clm]
+      interval: 5s
+
+volumes:
+  cache:
+  data:
+  postgres:
