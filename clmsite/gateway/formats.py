@@ -92,15 +92,15 @@ def _arguments_schema(offer: Offer, at: int) -> Schema:
 
 
 async def _check(rules: dict[str, str], scope: Hashable) -> None:
-    keys = {param: (scope, hashlib.sha256(rule.encode()).digest()) for param, rule in rules.items()}
-    if not (new := [param for param, key in keys.items() if key not in _sound]):
+    params = {(scope, hashlib.sha256(rules[param].encode()).digest()): param for param in rules}
+    if not (new := [param for key, param in params.items() if key not in _sound]):
         return
     loop = asyncio.get_running_loop()
     if fault := await loop.run_in_executor(_trials, first_fault, [rules[param] for param in new]):
         raise _unenforceable(new[fault.index], fault.cause)
     if len(_sound) > _REMEMBERED_RULES:
         _sound.clear()
-    _sound.update(keys.values())
+    _sound.update(params)
 
 
 def _unenforceable(param: str, cause: str) -> InvalidRequestError:

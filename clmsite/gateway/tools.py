@@ -11,7 +11,6 @@ from clm_engine.errors import InvalidRequestError
 MAX_TOOLS = 512
 
 Json = dict[str, Any]
-Mode = Literal["none", "auto", "required"]
 
 # Templates put a name between quotes as it is.
 _NAME = re.compile(r'[^"\\\x00-\x1f]{1,128}')
@@ -35,7 +34,7 @@ class AllowedTools(msgspec.Struct, tag="allowed_tools"):
     allowed_tools: Allowed
 
 
-ToolChoice = Mode | NamedTool | AllowedTools | None
+ToolChoice = Literal["", "none", "auto", "required"] | NamedTool | AllowedTools | None
 
 
 @dataclass(frozen=True, kw_only=True)

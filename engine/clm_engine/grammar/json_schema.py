@@ -8,7 +8,7 @@ Schema = dict[str, Any]
 # The spacing of chat templates, so that a reply renders to its own tokens when it is sent back.
 # It also keeps a model from writing white space for ever.
 _SPELLING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ALTERNATIVES = {"$ref", "anyOf", "oneOf"}
+_ALTERNATIVES = {"$ref", "anyOf"}
 
 
 def json_rule(schema: Schema) -> str:
@@ -44,7 +44,10 @@ def _closed(schema: Any) -> Any:
 
 
 def _merges_objects(value: Any) -> bool:
-    """Whether an object's properties may be listed in more than one place."""
+    """Whether an object's properties may be listed in more than one place.
+
+    A `oneOf` counts, since closing its alternatives would hide that they overlap.
+    """
     if isinstance(value, list):
         return any(map(_merges_objects, value))
     if not isinstance(value, dict):
@@ -52,4 +55,4 @@ def _merges_objects(value: Any) -> bool:
     sources = len(value.keys() & _ALTERNATIVES) + bool(value.keys() & {"properties", "required"})
     parts = value.get("allOf")
     sources += len(parts) if isinstance(parts, list) else 0
-    return sources > 1 or any(map(_merges_objects, value.values()))
+    return sources > 1 or "oneOf" in value or any(map(_merges_objects, value.values()))
