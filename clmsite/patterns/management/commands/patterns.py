@@ -1,9 +1,11 @@
+import io
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from django.conf import settings
 from django.core.management.base import CommandError
@@ -32,6 +34,11 @@ LISTED = 10
 
 class Command(VerbCommand):
     help = "Mine, import, export or evaluate patterns."
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # An export must import again in any locale.
+        super().handle(*args, **options)
 
     def add_verbs(self) -> None:
         mine = self._verb("mine", mine_log, "Queue a log's recurring phrases for review.")
