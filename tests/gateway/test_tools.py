@@ -113,6 +113,7 @@ ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a
         ({"$ref": "other.json"}, "nothing is fetched"),
         ({"$ref": "#"}, "no value matches"),
         (ENDLESS, "never ends"),
+        ({"enum": ["a", "b"], "anyOf": [{"type": "integer"}]}, "Unsatisfiable"),
         ({"$ref": "#/$defs/0", "$defs": CHAIN}, "nest too deeply"),
         ({"type": "string", "pattern": f"^{'a?' * 50_000}$"}, "too complex"),
         ({"description": "x" * 200_000}, "200,000 bytes"),

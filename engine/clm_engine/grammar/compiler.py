@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from clm_engine.errors import InvalidRequestError
 from clm_engine.grammar.constraint import Constraint
+from clm_engine.grammar.trial import new_matcher
 from clm_engine.model.loader import Model
 from clm_engine.reply import Reply
 from clm_engine.text.detokenizer import Vocabulary
@@ -53,10 +54,7 @@ class GrammarCompiler:
         return self._thread.submit(self._compile, grammar)
 
     def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        return new_matcher(self._tokenizer, grammar)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from clm_engine.text.tool_format import OPEN_CALL, CallFormat
 
 _ANY_TEXT = "/(?s:.*)/"
-_OPENING = json.dumps(OPEN_CALL)
+_OPENING, _NEXT_OPENING = json.dumps(OPEN_CALL), json.dumps("\n" + OPEN_CALL)
 
 
 def only(rule: str) -> str:
@@ -32,7 +32,9 @@ def calls(
 
     Unless they are `required`, the reply may be an `answer` in their place, or else any text.
     """
-    more = f"({json.dumps(chr(10) + OPEN_CALL)} call)*" if parallel and form.tagged else ""
+    # A model that never learnt to call tools, once made to, repeats its call to the window's end.
+    several = parallel and form.tagged and (form.native or not required)
+    more = f"({_NEXT_OPENING} call)*" if several else ""
     opening = _OPENING if form.tagged else ""
     if form.lead_token is not None and not required:
         # Without the token that it would begin with, the model would seldom choose to call.

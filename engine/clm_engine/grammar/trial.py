@@ -12,15 +12,21 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 MAX_CPU_SECONDS = 1.0
 MAX_FORCED_BYTES = 4096
+_TRIED_BYTES = 24
 _STACK_BYTES = 2**20
 """Less than a thread has by default, so that what passes here fits in a worker."""
 
 _ADVICE = {
     "does not fetch resources": "a `$ref` points outside it, and nothing is fetched. Use `$defs`.",
     "oneOf constraints": "the alternatives of a `oneOf` may overlap. Use `anyOf`.",
+    "Current row has": "it has too many optional properties or alternatives in one place.",
     "NoExtensionBias": "no value matches it.",
 }
 _TOO_DEEP = "its references nest too deeply, or an object has thousands of properties."
@@ -53,21 +59,37 @@ def first_fault(rules: Sequence[str]) -> Fault | None:
     return Fault(len(causes), _DEATHS[trial.returncode])
 
 
+def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    # Each optional property takes four items, and the default allows only 2,000.
+    limits = LLParserLimits(max_items_in_row=8000, verbose_errors=False)
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+
+
 def _report(rules: list[str]) -> None:
     """Prints a line for each rule, up to the first with a fault."""
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    from llguidance import LLTokenizer
 
-    tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
+    tokenizer = LLTokenizer("byte")
     signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
     for rule in rules:
-        matcher = LLMatcher(tokenizer, f"start: {rule}", log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        cause = _explain(matcher.get_error()) if matcher.is_error() else ""
-        if not cause and len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
-            cause = f"every value opens with the same {MAX_FORCED_BYTES:,} bytes, or never ends."
+        cause = _try(new_matcher(tokenizer, f"start: {rule}"))
         print(json.dumps(cause), flush=True)
         if cause:
             return
+
+
+def _try(matcher: "LLMatcher") -> str:
+    """Writes the beginning of a value, since some faults show only then."""
+    for _ in range(_TRIED_BYTES):
+        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            return f"it leaves no choice for {MAX_FORCED_BYTES:,} bytes, or a value never ends."
+        allowed = matcher.compute_logit_bias()
+        if matcher.is_stopped():
+            break
+        matcher.consume_token(len(allowed) - len(allowed.lstrip(b"\0")))
+    return _explain(matcher.get_error()) if matcher.is_error() else ""
 
 
 def _explain(error: str) -> str:
