@@ -49,7 +49,7 @@ def send(task: str, queue: str, argument: str) -> None:
     app.send_task(task, [argument], argsrepr="(...)", queue=queue, declare=[], ignore_result=True)
 
 
-class _Consumer(Consumer):
+class _Consumer(Consumer):  # type: ignore[misc]
     def ensure_connected(self, conn: Any) -> Any:
         """Celery's own pauses grow to half a minute."""
         pause = heartbeat_seconds()

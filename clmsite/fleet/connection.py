@@ -29,19 +29,23 @@ def patience_seconds() -> float:
 
 def _options() -> dict[str, Any]:
     patience = patience_seconds()
-    # Replies to XREAD have another shape in protocol 3.
-    return {"socket_timeout": patience, "socket_connect_timeout": patience, "protocol": 2}
+    return {
+        "url": settings.CLM.redis_url,
+        "socket_timeout": patience,
+        "socket_connect_timeout": patience,
+        "protocol": 2,  # Replies to XREAD have another shape in protocol 3.
+    }
 
 
 def blocking_client() -> Client:
     retry = redis.retry.Retry(NoBackoff(), 0)
-    return redis.Redis.from_url(settings.CLM.redis_url, retry=retry, **_options())
+    return redis.Redis.from_url(retry=retry, **_options())
 
 
 def async_client() -> Client:
     retry = redis.asyncio.retry.Retry(NoBackoff(), 0)
     pool: Any = redis.asyncio.BlockingConnectionPool.from_url(
-        settings.CLM.redis_url, retry=retry, timeout=patience_seconds(), **_options()
+        retry=retry, timeout=patience_seconds(), **_options()
     )
     return redis.asyncio.Redis.from_pool(pool)
 

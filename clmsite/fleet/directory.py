@@ -32,7 +32,7 @@ class Member:
 
     @property
     def model(self) -> str | None:
-        return self.status.info and self.status.info.model
+        return self.status.info.model if self.status.info else None
 
     @property
     def ready(self) -> bool:

@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -94,6 +95,8 @@ class FleetDispatcher:
         finally:
             self.directory.clear()
             self.flights.lose_all()
+            with suppress(redis.RedisError):
+                await client.delete(stream)  # That tells the workers to cancel its jobs.
 
     async def _read_replies(self, client: Client) -> NoReturn:
         block_ms = int(connection.patience_seconds() * 1000 / 2)

@@ -148,7 +148,10 @@ class Flights:
         request, names = flight.request, []
         if request.prefix_cache and len(self._directory.members) > 1:
             scope = (request.tenant, request.cache_salt)
-            names = prefix_names(flight.model, scope, request.prompt)
+            tokens = request.prompt
+            if request.shift:  # It belongs on the worker that has the KV to be moved.
+                scope, tokens = (request.tenant, request.shift.source_salt), request.shift.source
+            names = prefix_names(flight.model, scope, tokens[: len(request.prompt)])
         members = {member.destination: member for member in candidates}
         placement = self._router.place(list(members), names, len(request.prompt))
         attempt = Attempt(flight, members[placement.destination], placement)

@@ -26,7 +26,7 @@ def find(name: str | None) -> ServedModel:
                 raise no_worker()
             return models[model_id]
     served = ", ".join(f"`{model_id}`" for model_id in models)
-    message = f"The model `{name[:200]}` is not served here. Use {served}."
+    message = f"The model `{str(name)[:200]}` is not served here. Use {served}."
     raise ApiError(404, message, code="model_not_found", param="model")
 
 

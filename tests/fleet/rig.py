@@ -22,6 +22,7 @@ from psycopg.rows import dict_row
 from safetensors.numpy import save_file
 
 from clm_engine.model.files import resolve_model
+from clmsite.fleet import messages
 from tests.serving import MODEL, eventually
 
 COMPOSE_FILE = Path(__file__).parents[2] / "docker-compose.yml"
@@ -241,6 +242,10 @@ class Fleet(ExitStack):
         env = environment(**self.settings | settings)
         return subprocess.run(["clm", *arguments], env=env, capture_output=True, text=True)
 
+    def announcement(self, name):
+        stored = self.redis.client.hget(messages.WORKERS, name)
+        return messages.decode(stored, type=messages.Announcement)
+
     def records(self, condition="true", *values):
         query = f"SELECT * FROM monitoring_requestrecord WHERE {condition} ORDER BY created"
         return self.postgres.query(query, *values)
@@ -248,6 +253,14 @@ class Fleet(ExitStack):
     def record(self, request_id):
         [record] = eventually(lambda: self.records("request_id = %s", request_id))
         return record
+
+
+def approve(console, pattern_id, text):
+    """Put a phrase on the default tenant's whitelist."""
+    tenant = "/api/tenants/default"
+    console.post(f"{tenant}/patterns/", json={"id": pattern_id, "text": text}).raise_for_status()
+    decision = {"action": "approve", "patterns": {pattern_id: 1}}
+    console.post(f"{tenant}/whitelist/decide/", json=decision).raise_for_status()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from clmsite.tenants import services
 
 ROLES = ["visitor", "viewer", "reviewer", "admin"]
 OWN_MODULES = ("clmsite.console", "clmsite.monitoring", "clmsite.tenants", "django.", "drf_")
-OWN_MODULES += ("clmsite.jobs", "clmsite.patterns")
+OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
 
 # The least role, and what that role gets for an empty body.
 ROUTES = [
@@ -26,6 +26,12 @@ ROUTES = [
     ("GET", "/requests/chatcmpl-1/", "viewer", 200),
     ("GET", "/playground/", "reviewer", 200),
     ("POST", "/playground/chat/?tenant=gone", "reviewer", 404),
+    ("GET", "/workers/", "viewer", 200),
+    ("POST", "/workers/local/drain/", "admin", 302),
+    ("POST", "/workers/local/resume/", "admin", 302),
+    ("GET", "/api/workers/", "viewer", 200),
+    ("POST", "/api/workers/local/drain/", "admin", 400),
+    ("POST", "/api/workers/local/resume/", "admin", 400),
     ("GET", "/tenants/", "viewer", 200),
     ("GET", "/tenants/acme/", "viewer", 200),
     ("POST", "/tenants/acme/", "admin", 200),

@@ -1,0 +1,48 @@
+"""The move from SQLite to PostgreSQL, as docs/deployment.md gives it."""
+
+import json
+
+FILL = """
+from clmsite.monitoring.models import RequestRecord
+from clmsite.patterns.services import create_pattern
+from clmsite.tenants.bootstrap import first_start
+from clmsite.tenants.services import default_tenant
+first_start()
+tenant = default_tenant()
+create_pattern(tenant, "someone", text="Thank you\\tfor \\\\ your order.")
+for number, text in enumerate(["谢谢 😀", "a\\0b"]):
+    RequestRecord.objects.create(
+        request_id=f"chatcmpl-{number}", tenant=tenant, key=tenant.keys.get(), error=text,
+        messages=[{"role": "user", "content": text}], first_token_ms=0.1)
+RequestRecord.objects.create(request_id="no-text", tenant=tenant)
+"""
+DUMP = """
+import json
+from django.apps import apps
+rows = {model._meta.label: list(model._base_manager.order_by("pk").values())
+    for model in apps.get_models(include_auto_created=True)}
+print(json.dumps(rows, default=str))
+"""
+USE = """
+from clmsite.monitoring.models import RequestRecord
+assert RequestRecord.objects.filter(messages__isnull=True).count() == 1
+assert RequestRecord.objects.create(request_id="new", tenant_id=1).pk == 4
+"""
+
+
+def test_every_row_moves_to_postgresql_unchanged_and_only_into_an_empty_database(fleet, tmp_path):
+    fleet.postgres.query("CREATE DATABASE moved")
+    sqlite = {"data_dir": tmp_path, "database_url": "", "redis_url": ""}
+    postgres = sqlite | {"database_url": fleet.postgres.url("moved")}
+
+    def shell(code, settings):
+        result = fleet.run("shell", "--verbosity", "0", "--command", code, **settings)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout.replace("\\u0000", "\\ufffd"))
+
+    before = shell(FILL + DUMP, sqlite)
+    moved = fleet.run("database", "import", "--json", **postgres)
+    assert moved.returncode == 0, moved.stderr
+    assert json.loads(moved.stdout)["rows"]["monitoring_requestrecord"] == 3
+    assert shell(DUMP + USE, postgres) == before
+    assert "in use" in fleet.run("database", "import", **postgres).stderr
