@@ -39,6 +39,9 @@ class Config(BaseSettings):
     kernels: str = "auto"
     threads: PositiveInt | None = None
 
+    encoder: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    encoder_deadline_ms: PositiveInt = 250
+
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     public_url: HttpUrl | None = None

@@ -28,6 +28,7 @@ INSTALLED_APPS = [
     "clmsite.console",
     "clmsite.database",
     "clmsite.gateway",
+    "clmsite.history",
     "clmsite.jobs",
     "clmsite.monitoring",
     "clmsite.patterns",
@@ -157,7 +158,7 @@ REST_FRAMEWORK = {
     "DEFAULT_PAGINATION_CLASS": "rest_framework.pagination.PageNumberPagination",
     "PAGE_SIZE": 100,
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
-    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
+    "DEFAULT_PARSER_CLASSES": ["clmsite.console.parsers.JsonParser"],
     "EXCEPTION_HANDLER": "clmsite.console.api.exception_handler",
 }
 SPECTACULAR_SETTINGS = {

@@ -90,7 +90,8 @@ class Server:
         return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
 
     def worker_process(self):
-        [worker] = psutil.Process(self.process.pid).children()
+        children = psutil.Process(self.process.pid).children()
+        [worker] = [child for child in children if "encoder_child" not in " ".join(child.cmdline())]
         return worker
 
     @contextmanager

@@ -12,7 +12,7 @@ def account(record: RequestRecord, finishes: Sequence[Finish]) -> None:
     """`finishes` is in the order of the choices, and `record.total_ms` is already set."""
     record.finish_reason = finishes[0].reason
     record.forward_passes = sum(finish.forward_passes for finish in finishes)
-    record.reuse = _sum(
+    record.reuse |= _sum(
         {
             "drafts": {source: asdict(tally) for source, tally in finish.drafts.items()},
             "patterns": {name: asdict(tally) for name, tally in finish.patterns.items()},
@@ -20,6 +20,8 @@ def account(record: RequestRecord, finishes: Sequence[Finish]) -> None:
         }
         for finish in finishes
     )
+    if "history" in record.reuse:
+        record.reuse["history"]["shifted_tokens"] = finishes[0].shifted_tokens
     # The choices run side by side. The first computes the prompt, and the slowest ends the request.
     first = finishes[0]
     engine_ms = max(finish.queue_ms + finish.prefill_ms + finish.decode_ms for finish in finishes)

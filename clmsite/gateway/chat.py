@@ -55,7 +55,7 @@ async def _answer(exchange: Exchange, body: bytes) -> HttpResponseBase:
     if len(body) > settings.CLM.max_body_bytes:
         raise errors.body_too_large(settings.CLM.max_body_bytes)
     await exchange.enter_queue(settings.CLM.max_queue)
-    chat, request = await prepare(exchange.caller, body, exchange.record)
+    chat, request = await prepare(exchange, body)
     if names := chat.offer.callable:
         exchange.call_syntax = CallSyntax(
             catalog.find(chat.model).prompts.call_format.tagged, names

@@ -6,6 +6,7 @@ The worker's outputs drive it, not the client's connection, so it also ends when
 import asyncio
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from django.conf import settings
@@ -13,7 +14,7 @@ from django.conf import settings
 from clm_engine.protocol import Finish, Output, Request, TokenLogprobs
 from clmsite.gateway import metrics, rate_limits
 from clmsite.gateway.accounting import account
-from clmsite.gateway.errors import ApiError
+from clmsite.gateway.errors import ApiError, internal_error
 from clmsite.gateway.tool_calls import CallSyntax
 from clmsite.monitoring import recorder
 from clmsite.monitoring.models import RequestRecord, Status
@@ -52,6 +53,11 @@ class Exchange:
         self.unsent: list[Output] = []
         """What a stream has yet to send. `changed` is set when it grows."""
         self.changed = asyncio.Event()
+        self.before_success: Callable[[], Awaitable[None]] | None = None
+        """Runs before the client learns that its reply is complete, and may raise `ApiError`."""
+        self.on_close: list[Callable[[], None]] = []
+        self._concluding: asyncio.Task[None] | None = None
+        self._prompt_tokens = 0
         self._received = received or time.perf_counter()
         self._dispatcher: Dispatcher | None = None
         self._deadline: asyncio.TimerHandle | None = None
@@ -71,7 +77,7 @@ class Exchange:
         record.worker = dispatcher.submit(
             request, self._receive, streamed=record.streamed, model=record.model
         )
-        self._dispatcher = dispatcher
+        self._dispatcher, self._prompt_tokens = dispatcher, len(request.prompt)
         loop = asyncio.get_running_loop()
         self._deadline = loop.call_later(settings.CLM.request_seconds, self._time_out)
         self.choices = [Choice() for _ in range(request.sampling.n)]
@@ -100,7 +106,7 @@ class Exchange:
         record, choice = self.record, self.choices[output.index]
         # Later choices find the prompt that the first has computed, which is not a hit.
         if output.cached_tokens is not None and not self.admitted.is_set():
-            record.prompt_tokens = record.submitted_tokens
+            record.prompt_tokens = self._prompt_tokens
             record.cached_tokens = output.cached_tokens
             self.admitted.set()
         if output.token_ids and record.first_token_ms is None:
@@ -127,7 +133,26 @@ class Exchange:
         if all(choice.finish for choice in self.choices):
             reasons = {choice.finish.reason for choice in self.choices if choice.finish}
             cancelled = Status.CANCELLED if "cancelled" in reasons else Status.OK
-            self._close(Status.ERROR if self.error else cancelled)
+            status = Status.ERROR if self.error else cancelled
+            if status == Status.OK and self.before_success:
+                held, self.unsent = self.unsent, []
+                self._concluding = asyncio.create_task(self._conclude(self.before_success, held))
+            else:
+                self._close(status)
+
+    async def _conclude(self, work: Callable[[], Awaitable[None]], held: list[Output]) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        status = Status.ERROR
+        try:
+            await work()
+            status, self.unsent = Status.OK, held
+        except ApiError as error:
+            status, self.error = Status.ERROR if error.status >= 500 else Status.REFUSED, error
+        finally:
+            if status == Status.ERROR:
+                self.error = self.error or internal_error()
+            self._close(status)
 
     def _close(self, status: Status) -> None:
         record, tenant = self.record, self.caller.tenant_slug
@@ -150,6 +175,8 @@ class Exchange:
         rate_limits.spend_tokens(self.caller, record.completion_tokens)
         metrics.observe(tenant, record)
         recorder.record(record)
+        while self.on_close:
+            self.on_close.pop()()
 
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self._received) * 1000

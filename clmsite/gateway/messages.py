@@ -1,7 +1,7 @@
 """The many forms in which clients send a message, and the one that chat templates read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -46,7 +46,26 @@ _PLAIN_ROLES = {"developer": "system", "function": "tool"}
 
 
 def plain_messages(messages: Sequence[ChatMessage]) -> list[dict[str, Any]]:
-    return [_plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    """A long chat sends thousands, so the usual kind takes a short cut."""
+    return [
+        {"role": message.role, "content": message.content}
+        if isinstance(message.content, str)
+        and message.role in ("user", "assistant")
+        and not (message.name or message.reasoning_content or message.tool_calls)
+        and not message.tool_call_id
+        else _plain(message, f"messages[{index}]")
+        for index, message in enumerate(messages)
+    ]
+
+
+def stored_messages(
+    sent: Sequence[ChatMessage], plain: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """The plain messages, but with tool calls as OpenAI writes them."""
+    return [
+        {**message, "tool_calls": msgspec.to_builtins(calls)} if calls else dict(message)
+        for calls, message in zip((each.tool_calls for each in sent), plain, strict=True)
+    ]
 
 
 def plain_text(content: Content, param: str) -> str:

@@ -10,7 +10,7 @@ from django.db import Error as DatabaseFailure
 from django.http import HttpResponse, HttpResponseBase
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from clmsite.gateway import catalog, chat, metrics
+from clmsite.gateway import catalog, chat, metrics, sessions
 from clmsite.gateway.errors import ApiError, internal_error, json_response
 from clmsite.gateway.http import Call, Receive, Scope, Send, send_response
 from clmsite.tenants.access import Caller, authenticate
@@ -18,6 +18,7 @@ from clmsite.tenants.access import Caller, authenticate
 logger = logging.getLogger(__name__)
 
 _ONE_MODEL = "/v1/models/"
+_ONE_SESSION = "/v1/sessions/"
 
 
 async def chat_completions(call: Call) -> HttpResponseBase:
@@ -40,6 +41,11 @@ async def retrieve_model(call: Call) -> HttpResponseBase:
     return json_response(catalog.describe(catalog.find(call.path.removeprefix(_ONE_MODEL))))
 
 
+async def one_session(call: Call) -> HttpResponseBase:
+    act = sessions.delete if call.method == "DELETE" else sessions.describe
+    return json_response(await act(await _caller(call), call.path.removeprefix(_ONE_SESSION)))
+
+
 async def health(call: Call) -> HttpResponseBase:
     catalog.available()
     return json_response({"status": "ok"})
@@ -57,6 +63,7 @@ _ROUTES: dict[str, tuple[tuple[str, ...], Callable[[Call], Awaitable[HttpRespons
     "/v1/chat/completions": (("POST",), chat_completions),
     "/v1/models": (_READ, list_models),
     _ONE_MODEL: (_READ, retrieve_model),
+    _ONE_SESSION: ((*_READ, "DELETE"), one_session),
     "/health": (_READ, health),
     "/metrics": (_READ, scrape),
 }
@@ -78,9 +85,9 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 async def _respond(call: Call) -> HttpResponseBase:
-    names_model = call.path.startswith(_ONE_MODEL)
-    route = _ROUTES.get(_ONE_MODEL if names_model else call.path)
-    if route is None or call.path == _ONE_MODEL:
+    folder = next((path for path in (_ONE_MODEL, _ONE_SESSION) if call.path.startswith(path)), None)
+    route = _ROUTES.get(folder or call.path)
+    if route is None or call.path == folder:
         message = f"There is no {call.path[:200]}. Chat is at /v1/chat/completions."
         return ApiError(404, message, code="unknown_url").response()
     methods, view = route

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from clm_engine.context.plan import HistoryMode
 from clm_engine.errors import InvalidRequestError
 from clm_engine.protocol import Priority, SamplingParams, SuffixMode
 from clmsite.gateway import json_body
@@ -21,11 +22,11 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
     prefix_cache: bool | None = None
     suffix: SuffixMode | None = None
     priority: Priority | None = None
+    history: HistoryMode | None = None
+    session: str | None = None
     # Reserved: accepted only when empty.
-    history: Any = None
     similar_replies: Any = None
     context: Any = None
-    session: Any = None
     template: Any = None
     variables: Any = None
 
@@ -35,6 +36,7 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
             "prefix_cache": self.prefix_cache,
             "suffix": self.suffix,
             "priority": self.priority,
+            "history": self.history,
         }
         return {name: value for name, value in given.items() if value is not None}
 
@@ -91,6 +93,10 @@ class ChatRequest(msgspec.Struct, dict=True):
     function_call: str | dict[str, msgspec.Raw] | None = None
     response_format: ResponseFormat | None = None
     modalities: list[str] | None = None
+
+    @property
+    def session(self) -> str:
+        return (self.clm and self.clm.session) or ""
 
     @property
     def include_usage(self) -> bool:
@@ -151,7 +157,7 @@ def parse(body: bytes, max_messages: int) -> ChatRequest:
 def _unsupported(chat: ChatRequest) -> dict[str, object]:
     """Fields that a plain reply would not honour, each with whether the request uses it."""
     options = chat.clm or ClmOptions()
-    supported = options.overrides()
+    supported = {*options.overrides(), "session"}
     return {
         "functions": chat.functions and chat.function_call != "none",
         "function_call": chat.function_call and chat.function_call not in ("auto", "none"),

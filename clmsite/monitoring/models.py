@@ -99,5 +99,9 @@ class RequestRecord(models.Model):
     def tokens_per_pass(self) -> float | None:
         return self.completion_tokens / self.forward_passes if self.forward_passes else None
 
+    @property
+    def dropped_messages(self) -> int:
+        return sum(end - start for start, end in self.reuse.get("history", {}).get("dropped", ()))
+
     def drop_text(self) -> None:
         self.messages = self.replies = None

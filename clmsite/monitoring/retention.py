@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
+from clmsite.history import services as history
 from clmsite.monitoring.models import RequestRecord
 from clmsite.tenants.models import Tenant
 
@@ -17,6 +18,7 @@ def purge_expired_text() -> int:
 
 
 def purge_tenant_text(tenant: Tenant) -> int:
+    history.purge(tenant)
     expired = RequestRecord.objects.filter(tenant=tenant, messages__isnull=False).order_by()
     if tenant.store_text:
         expired = expired.filter(created__lt=timezone.now() - timedelta(days=tenant.retention_days))

@@ -3,6 +3,7 @@ from django.shortcuts import get_object_or_404, render
 
 from clmsite.console.pages import paginate
 from clmsite.console.roles import signed_in_user, viewer_required
+from clmsite.history import drawing
 from clmsite.monitoring import breakdown
 from clmsite.monitoring.filters import RequestFilter
 from clmsite.monitoring.models import RequestRecord
@@ -31,6 +32,7 @@ def request_detail(request: HttpRequest, request_id: str) -> HttpResponse:
     record = get_object_or_404(records, request_id=request_id)
     context = {
         "record": record,
+        "plan": drawing.draw(record),
         "stages": breakdown.stages(record),
         "parameters": breakdown.parameters(record),
         "transcript": breakdown.transcript(record) if signed_in_user(request).is_reviewer else [],

@@ -28,11 +28,16 @@ class PolicyForm(forms.Form):
     def __init__(self, data: Any, policy: Policy) -> None:
         super().__init__(data, initial=policy.model_dump())
         for name, knob in Policy.model_fields.items():
-            self.fields[name] = _form_field(knob)
+            self.fields[name] = field = _form_field(knob)
+            # A page from before an upgrade lacks the newer knobs, which keep their values.
+            field.required = field.required and (data is None or self.add_prefix(name) in data)
 
     @property
     def policy(self) -> Policy:
-        return Policy.model_validate(self.cleaned_data)
+        given = {
+            name: value for name, value in self.cleaned_data.items() if value not in (None, "")
+        }
+        return Policy.model_validate({**self.initial, **given})
 
 
 def _form_field(knob: FieldInfo) -> forms.Field:
@@ -42,6 +47,10 @@ def _form_field(knob: FieldInfo) -> forms.Field:
     if get_origin(knob.annotation) is Literal:
         choices = [(value, value) for value in get_args(knob.annotation)]
         return forms.ChoiceField(choices=choices, label=label, help_text=help_text)
+    if knob.annotation in (int, float):
+        number = forms.IntegerField if knob.annotation is int else forms.FloatField
+        low, high = knob.metadata
+        return number(min_value=low.ge, max_value=high.le, label=label, help_text=help_text)
     raise TypeError(f"No form field for a policy knob of type {knob.annotation}")
 
 

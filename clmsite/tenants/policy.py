@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from clm_engine.context.plan import HistoryMode
 from clm_engine.protocol import Priority, SuffixMode
 
 
@@ -35,4 +36,46 @@ class Policy(BaseModel):
         title="Draft from recent replies",
         description="Also take drafts from this tenant's other recent replies. The model checks "
         "each one.",
+    )
+    history: HistoryMode = Field(
+        default="auto",
+        title="Long conversations",
+        description="window drops the oldest turns. auto also recalls those that matter to the "
+        "question. shift keeps the computed state across a cut, which is approximate. full refuses "
+        "a conversation that does not fit.",
+    )
+    recall_share: float = Field(
+        default=0.15,
+        ge=0,
+        le=0.5,
+        title="Share of the window for recall",
+        description="Of what the system prompt, tools and reply leave free. Recalled text is "
+        "computed anew for each question.",
+    )
+    recall_tokens: int = Field(default=512, ge=0, le=1_000_000, title="Most tokens recalled")
+    min_relevance: float = Field(
+        default=0.3,
+        ge=0,
+        le=1,
+        title="Least relevance",
+        description="An earlier turn that scores less against the question is left out.",
+    )
+    drop_early: bool = Field(
+        default=False,
+        title="Drop irrelevant turns early",
+        description="With auto, also before the window is full, whenever that is faster.",
+    )
+    summaries: bool = Field(
+        default=False,
+        title="Summarise dropped turns",
+        description="The model writes them in the background, for auto and window. Needs stored "
+        "message text.",
+    )
+    session_hours: int = Field(
+        default=168,
+        ge=1,
+        le=876_000,
+        title="Hours to keep a session",
+        description="From its last turn, and no longer than text is kept. Sessions need stored "
+        "message text.",
     )

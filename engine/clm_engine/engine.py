@@ -23,6 +23,7 @@ from clm_engine.protocol import (
 from clm_engine.reply import Reply
 from clm_engine.sampler import Row, Sample, sample
 from clm_engine.scheduler import Scheduler
+from clm_engine.shift import carry_over
 from clm_engine.suffix.speculation import Speculator
 from clm_engine.text.detokenizer import Vocabulary
 from clm_engine.validation import check_request
@@ -83,6 +84,9 @@ class Engine:
         unfinished = [earlier for earlier in request.resume if not earlier.finished]
         for reply, earlier in zip(replies, unfinished, strict=False):
             reply.resume(earlier)
+        shifted = carry_over(self._backend, self._cache, request)
+        for reply in replies:
+            reply.summary.shifted_tokens = shifted
         if request.grammar:
             self._grammars.hold(replies)
         else:

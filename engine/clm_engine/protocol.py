@@ -85,6 +85,16 @@ class Resume:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Shift:
+    """Where to find the KV of a prompt that has just been cut. Using it is approximate."""
+
+    source: list[int]
+    """The prompt as it would be without this cut."""
+    source_salt: str
+    """The request's own salt must be another one, which only its conversation uses."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     id: str
     prompt: list[int]
@@ -96,6 +106,7 @@ class Request:
     prefix_cache: bool = True
     """When false, the request neither reads nor writes the prefix cache."""
     suffix: SuffixOptions = field(default_factory=SuffixOptions)
+    shift: Shift | None = None
     priority: Priority = "interactive"
     """Interactive requests go ahead of batch ones, which still get a share."""
     resume: tuple[Resume, ...] = ()
@@ -153,6 +164,8 @@ class Finish:
     """By pattern id."""
     spliced_tokens: int = 0
     """Above zero, the reply is approximate."""
+    shifted_tokens: int = 0
+    """Cached tokens that `Request.shift` moved to another position."""
     worker: str = ""
     """Set by a dispatcher that moved the request."""
 

@@ -44,6 +44,8 @@ def check_request(request: Request, info: EngineInfo) -> None:
             raise InvalidRequestError(
                 f"Token ids in {param} must lie between 0 and {info.vocab_size - 1}.", param
             )
+    if request.shift and request.shift.source_salt == request.cache_salt:
+        raise InvalidRequestError("Shifted KV needs a `cache_salt` of its own.", "cache_salt")
     _check_sampling(request.sampling)
     if request.grammar and request.sampling.ignore_eos:
         raise InvalidRequestError(

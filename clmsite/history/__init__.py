@@ -1,0 +1,1 @@
+"""Conversations that outgrow the window: their plans, summaries and sessions."""

@@ -1,0 +1,25 @@
+"""Lets the event loop use the database without holding up the checking of keys."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+from asgiref.sync import sync_to_async
+from django.db import Error as DatabaseFailure
+from django.db import connection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="history")
+
+
+async def query(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def run() -> T:
+        try:
+            return work(*args, **kwargs)
+        except DatabaseFailure:
+            connection.close()  # The next query reconnects.
+            raise
+
+    return await sync_to_async(run, thread_sensitive=False, executor=_threads)()

@@ -1,0 +1,133 @@
+"""Gathers what the planner needs from outside: the summary and the embeddings."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import lru_cache, partial
+from typing import Any, Protocol, TypeVar
+
+from django.conf import settings
+
+from clm_engine.context.plan import Plan, PlanOptions, reply_room
+from clm_engine.context.planner import EARLY_WINDOW, Planner
+from clm_engine.context.ruler import Ruler
+from clm_engine.protocol import Shift
+from clm_engine.text.chat_template import Message
+from clm_engine.text.tool_format import Tool
+from clmsite.history import summaries
+from clmsite.history.embeddings import embedder
+from clmsite.history.summaries import Conversation
+from clmsite.tenants.policy import Policy
+
+T = TypeVar("T")
+
+_ruler = lru_cache(maxsize=4)(Ruler)
+
+
+class Runner(Protocol):
+    """Runs work where it holds up no other request."""
+
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planned:
+    plan: Plan
+    report: dict[str, Any]
+    """For the response and the request log. It holds no text."""
+    salt: str
+    shift: Shift | None
+    after_reply: Callable[[], None]
+    """Starts the work for later turns, which would otherwise slow this one."""
+
+
+def plan_options(policy: Policy, stores_text: bool, max_tokens: int | None) -> PlanOptions:
+    recalls = policy.history == "auto"
+    return PlanOptions(
+        max_tokens=max_tokens,
+        recall_share=policy.recall_share,
+        recall_tokens=policy.recall_tokens if recalls else 0,
+        min_relevance=policy.min_relevance,
+        drop_early=policy.drop_early and recalls,
+        summaries=policy.summaries and stores_text and policy.history in ("auto", "window"),
+        cached=policy.prefix_cache,
+    )
+
+
+def needs_plan(tokens: int, window: int, options: PlanOptions) -> bool:
+    """False if a prompt of this length is sure to be left as it is."""
+    if (options.summaries or options.drop_early) and tokens > min(EARLY_WINDOW, window // 8):
+        return True
+    # The pinned part is not known yet, so this is the most that any would leave to the reply.
+    return tokens + reply_room(window, options.max_tokens) > window
+
+
+async def plan(
+    conversation: Conversation,
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    policy: Policy,
+    options: PlanOptions,
+    run: Runner,
+) -> Planned:
+    model, scope = conversation.model, conversation.scope
+
+    def outline() -> tuple[Planner, list[str]]:
+        planner = Planner(_ruler(model.prompts, model.info.window), messages, tools, options, scope)
+        return planner, [passage.text for passage in planner.passages.items]
+
+    planner, texts = await run(outline)
+    encoder = embedder() if texts else None
+    if encoder:
+        await encoder.embed_now(scope, planner.question, settings.CLM.encoder_deadline_ms / 1000)
+    summary = await summaries.frozen(conversation, planner) if options.summaries else ""
+
+    def after_reply(upcoming: list[str]) -> None:
+        if encoder:
+            encoder.embed_later(scope, upcoming)
+        if options.summaries:
+            summaries.write_ahead(conversation, planner, summary)
+
+    def finish() -> Planned:
+        vectors = encoder.vectors(scope, texts, planner.question) if encoder else None
+        plan = planner.plan(summary, vectors)
+        shifts = policy.history == "shift" and policy.prefix_cache and bool(plan.dropped)
+        scorer = ("bm25" if vectors is None else "encoder") if texts else None
+        return Planned(
+            plan=plan,
+            report=_report(plan, policy, scorer, approximate=shifts),
+            salt=_own_salt(conversation, plan, planner) if shifts else conversation.salt,
+            shift=_shift(conversation, plan, planner) if shifts else None,
+            after_reply=partial(after_reply, planner.upcoming_texts() if encoder else []),
+        )
+
+    return await run(finish)
+
+
+def _own_salt(conversation: Conversation, plan: Plan, planner: Planner) -> str:
+    """Shifted KV depends on the dropped messages, so only their sender can name it."""
+    return conversation.key("shift", planner.messages[: plan.cut.start])
+
+
+def _shift(conversation: Conversation, plan: Plan, planner: Planner) -> Shift | None:
+    """Only the turn that makes a cut has KV to move. Later turns find it under their salt."""
+    if plan.cut.made_at < len(planner.messages):
+        return None
+    before = plan.previous_cut
+    salt = conversation.key("shift", planner.messages[: before.start])
+    return Shift(
+        source=planner.prompt_at(before),
+        source_salt=salt if before.made_at else conversation.salt,
+    )
+
+
+def _report(plan: Plan, policy: Policy, scorer: str | None, approximate: bool) -> dict[str, Any]:
+    return {
+        "mode": policy.history,
+        "tokens": {**asdict(plan.parts), "dropped": plan.dropped_tokens},
+        "dropped": [[run.start, run.stop] for run in plan.dropped],
+        "recalled": plan.recalled,
+        "shortened": plan.shortened,
+        "scorer": scorer,
+        "early": plan.early,
+        "approximate": approximate,
+    }

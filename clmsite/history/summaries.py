@@ -1,0 +1,133 @@
+"""Has summaries written ahead of the cut that needs them, and freezes one at each cut."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+from dataclasses import dataclass
+
+import msgspec
+from django.conf import settings
+from django.db import Error as DatabaseFailure
+
+from clm_engine.context.planner import Planner
+from clm_engine.errors import InvalidRequestError
+from clm_engine.protocol import Output, Request, SamplingParams
+from clm_engine.validation import check_request
+from clmsite.history import services
+from clmsite.history.database import query
+from clmsite.tenants.access import Caller
+from clmsite.workers import registry
+from clmsite.workers.interface import ServedModel, WorkerUnavailableError
+
+logger = logging.getLogger(__name__)
+
+MAX_BEING_WRITTEN = 8
+"""By one gateway. A conversation that finds no place tries again with its next turn."""
+EARLIER_CUTS_SEARCHED = 4
+
+_writing: set[asyncio.Task[None]] = set()
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Whose messages they are."""
+
+    caller: Caller
+    model: ServedModel
+    salt: str
+    session: str
+
+    @property
+    def scope(self) -> tuple[str, str]:
+        return self.caller.cache_identity, self.salt
+
+    def key(self, purpose: str, *contents: object) -> str:
+        """The same on every gateway. Keyed, so that it can be neither guessed nor confirmed."""
+        identity = [purpose, self.model.info.model, self.scope, self.session, *contents]
+        secret = settings.SECRET_KEY.encode()[:64]
+        return hashlib.blake2b(
+            msgspec.json.encode(identity), key=secret, digest_size=16
+        ).hexdigest()
+
+
+async def frozen(conversation: Conversation, planner: Planner) -> str:
+    """The newest summary that was ready when a request first met the latest cut."""
+    *earlier, latest = planner.cuts
+    if not earlier:
+        return ""
+    try:
+        return await query(_frozen, conversation, planner, latest.start)
+    except DatabaseFailure as error:
+        logger.warning("Answering without a summary: %s", error)
+        return ""
+
+
+def write_ahead(conversation: Conversation, planner: Planner, summary: str) -> None:
+    """Start on the summary for the next cut, if it is due. Nothing waits for it."""
+    if len(_writing) < MAX_BEING_WRITTEN:
+        task = asyncio.create_task(_write(conversation, planner, summary))
+        _writing.add(task)
+        task.add_done_callback(_writing.discard)
+
+
+def _frozen(conversation: Conversation, planner: Planner, start: int) -> str:
+    key = conversation.key("cut", planner.messages[:start])
+    if (text := services.settled_summary(key)) is not None:
+        return text
+    points = map(planner.summary_point, planner.cuts[-2::-1][:EARLIER_CUTS_SEARCHED])
+    candidates = [conversation.key("summary", planner.messages[:end]) for end in points if end]
+    tenant_id = conversation.caller.tenant_id
+    return services.settle_summary(tenant_id, conversation.session, key, candidates)
+
+
+async def _write(conversation: Conversation, planner: Planner, summary: str) -> None:
+    try:
+        if claimed := await query(_claim, conversation, planner, summary):
+            key, request = claimed
+            await query(services.finish_summary, key, await _generate(request, conversation))
+    except (DatabaseFailure, InvalidRequestError) as error:
+        logger.warning("A summary was not written: %s", error)
+
+
+def _claim(
+    conversation: Conversation, planner: Planner, summary: str
+) -> tuple[str, Request] | None:
+    end, caller = planner.summary_point(planner.cuts[-1]), conversation.caller
+    if end is None:
+        return None
+    key = conversation.key("summary", planner.messages[:end])
+    if not services.claim_summary(caller.tenant_id, conversation.session, key):
+        return None
+    request = Request(
+        id=f"summary-{secrets.token_hex(12)}",
+        prompt=planner.summary_prompt(summary, end),
+        sampling=SamplingParams(max_tokens=planner.summary_tokens, temperature=0),
+        tenant=caller.cache_identity,
+        cache_salt=conversation.salt,
+        prefix_cache=planner.options.cached,
+        priority="batch",
+    )
+    check_request(request, conversation.model.info)
+    return key, request
+
+
+async def _generate(request: Request, conversation: Conversation) -> str | None:
+    outputs: asyncio.Queue[Output] = asyncio.Queue()
+    dispatcher = registry.current()
+    if dispatcher is None:
+        return None
+    try:
+        dispatcher.submit(
+            request, outputs.put_nowait, streamed=False, model=conversation.model.info.model
+        )
+    except WorkerUnavailableError:
+        return None
+    text = ""
+    while True:
+        output = await outputs.get()
+        text += output.text
+        if output.finish:
+            # A reasoning model's thoughts are not its summary.
+            answer = text.rpartition("</think>")[2].partition("<think>")[0].strip()
+            return answer if output.finish.reason in ("stop", "length") else None

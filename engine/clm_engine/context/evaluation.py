@@ -1,0 +1,116 @@
+"""How much of the evidence for labelled questions the truncator keeps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+
+from clm_engine.context import truncator
+from clm_engine.context.passages import gist, passages_of
+
+MAX_FILE_BYTES = 256 << 20
+
+
+class EvaluationError(ValueError):
+    """The file cannot be used. The message is meant for the user."""
+
+
+class Turn(msgspec.Struct):
+    id: str | int
+    text: str
+    speaker: str | None = None
+
+
+class Question(msgspec.Struct):
+    question: str
+    evidence: list[str | int]
+    """The ids of the turns that hold the answer."""
+
+
+class LabelledChat(msgspec.Struct):
+    turns: list[Turn]
+    questions: list[Question]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """For one question, from 0 to 1."""
+
+    recall: float
+    recent_recall: float
+    """Had the most recent turns been kept instead."""
+    kept_share: float
+
+
+def read_chats(path: Path) -> list[LabelledChat]:
+    """JSON Lines, one conversation a line."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise EvaluationError(f"{path} is over {MAX_FILE_BYTES:,} bytes.")
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise EvaluationError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError:
+        raise EvaluationError(f"{path} is not UTF-8. Save the file as UTF-8.") from None
+    chats = [_chat(line, number) for number, line in enumerate(lines, 1) if line.strip()]
+    if not any(question.evidence for chat in chats for question in chat.questions):
+        raise EvaluationError(f"{path} has no question with evidence.")
+    return chats
+
+
+def evaluate(
+    chat: LabelledChat,
+    keep: float,
+    count: Callable[[str], int],
+    embed: Callable[[Sequence[str]], truncator.Vectors] | None,
+) -> Iterator[Outcome]:
+    """An evidence turn counts only if all of it is kept. Questions without evidence are skipped."""
+    messages = [{"role": "user", "name": t.speaker or "", "content": t.text} for t in chat.turns]
+    passages = passages_of(messages, range(len(messages)), "evaluation")
+    questions = [question for question in chat.questions if question.evidence]
+    if not questions:
+        return
+    sizes = [count(passage.quote) for passage in passages.items]
+    budget, total = int(keep * sum(sizes)), len(sizes)
+    pieces: dict[str, set[int]] = {}
+    for position, owner in enumerate(passages.messages):
+        pieces.setdefault(str(chat.turns[owner].id), set()).add(position)
+
+    def recall(question: Question, kept: set[int]) -> float:
+        return fmean(
+            str(turn) in pieces and pieces[str(turn)] <= kept for turn in question.evidence
+        )
+
+    asked = [gist(question.question) for question in questions]
+    vectors = embed([*(each.text for each in passages.items), *asked]) if embed else None
+    recent = _most_recent(sizes, budget)
+    for number, question in enumerate(questions):
+        rows = None if vectors is None else vectors[[*range(total), total + number]]
+        scores = truncator.score(truncator.features(asked[number], passages.items, rows))
+        kept = set(truncator.select(scores, sizes.__getitem__, budget))
+        share = sum(sizes[position] for position in kept) / sum(sizes)
+        yield Outcome(recall(question, kept), recall(question, recent), share)
+
+
+def _most_recent(sizes: list[int], budget: int) -> set[int]:
+    start = len(sizes)
+    while start and sizes[start - 1] <= budget:
+        start -= 1
+        budget -= sizes[start]
+    return set(range(start, len(sizes)))
+
+
+def _chat(line: str, number: int) -> LabelledChat:
+    try:
+        chat = msgspec.json.decode(line.strip(), type=LabelledChat)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise EvaluationError(
+            f"Line {number}: {error}. Each line must hold one object with `turns` and `questions`."
+        ) from None
+    ids = {str(turn.id) for turn in chat.turns if turn.text.strip()}
+    for question in chat.questions:
+        if unknown := [turn for turn in question.evidence if str(turn) not in ids]:
+            raise EvaluationError(f"Line {number}: evidence {unknown[0]!r} is no turn with text.")
+    return chat

@@ -1,0 +1,88 @@
+"""Words as the truncator matches them, and BM25 over them."""
+
+import re
+import unicodedata
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Terms = NDArray[np.uint32]
+"""Hashes of words, the same in every process."""
+
+# Thai, Japanese and Chinese have no spaces, and Korean joins particles to its words.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+# Accents and Indic vowel signs belong to their word, though `\w` leaves them out.
+_LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])"
+_WORD = re.compile(rf"(?P<unspaced>[{_UNSPACED}]+)|\d+(?:[.,]\d+)+|{_LETTER}+")
+_ENDING = re.compile(r"(?<=...)(?:ing|ed|es|ie|[sey])$")
+_DIGIT = re.compile(r"\d")
+_STEM_LETTERS = 6
+
+_SATURATION = 1.2
+_LENGTH_WEIGHT = 0.5
+
+
+def terms(text: str) -> Terms:
+    return _hashes(term for word in _words(text) for term in _terms_of(word))
+
+
+def anchors(text: str) -> Terms:
+    """Ids, amounts and names: words with a digit, and capitalised ones inside a sentence."""
+    found = []
+    for word in _words(text):
+        before = word.string[: word.start()].rstrip(" ")[-1:]
+        is_name = word[0][0].isupper() and len(word[0]) > 1 and before not in ".!?\n"
+        if is_name or _DIGIT.search(word[0]):
+            found += _terms_of(word)
+    return _hashes(found)
+
+
+class Matches:
+    """How often each of a question's terms occurs in each text."""
+
+    def __init__(self, question: Terms, texts: Sequence[Terms]) -> None:
+        self._asked = np.unique(question)
+        self._lengths = np.fromiter(map(len, texts), np.intp, len(texts))
+        everything = np.concatenate(texts)
+        hits = np.isin(everything, self._asked)
+        owners = np.repeat(np.arange(len(texts)), self._lengths)[hits]
+        self._counts = np.zeros((len(texts), len(self._asked)), np.float32)
+        np.add.at(self._counts, (owners, np.searchsorted(self._asked, everything[hits])), 1)
+        holders = np.count_nonzero(self._counts, axis=0)
+        self._rarity = np.log1p((len(texts) - holders + 0.5) / (holders + 0.5))
+        self._unique_rarity = float(np.log1p((len(texts) - 0.5) / 1.5))
+
+    def bm25(self) -> NDArray[np.float64]:
+        """From 0 to 1. The best text gets 1 only if it matches as much as two unique words do."""
+        relative = self._lengths / max(self._lengths.mean(), 1)
+        damping = _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * relative)
+        weights = self._counts * (_SATURATION + 1) / (self._counts + damping[:, None])
+        scores: NDArray[np.float64] = (weights * self._rarity).sum(axis=1)
+        return scores / max(float(scores.max()), 2 * self._unique_rarity)
+
+    def rarest_of(self, chosen: Terms) -> NDArray[np.float64]:
+        """For each text, the rarest of these terms that it has: 1 if no other text has it."""
+        columns = np.isin(self._asked, chosen)
+        held = (self._counts[:, columns] > 0) * self._rarity[columns]
+        rarest: NDArray[np.float64] = held.max(axis=1, initial=0)
+        return rarest / self._unique_rarity
+
+
+def _words(text: str) -> Iterator[re.Match[str]]:
+    return _WORD.finditer(unicodedata.normalize("NFKC", text))
+
+
+def _terms_of(match: re.Match[str]) -> list[str]:
+    word = match[0].casefold()
+    if match["unspaced"]:
+        return [*word, *(word[at : at + 2] for at in range(len(word) - 1))]
+    if _DIGIT.search(word):
+        return [word.replace(",", "")]
+    # Cutting a word short joins its forms in most languages, with no list for each.
+    return [_ENDING.sub("", word)[:_STEM_LETTERS]]
+
+
+def _hashes(words: Iterable[str]) -> Terms:
+    return np.fromiter((zlib.crc32(word.encode()) for word in words), np.uint32)

@@ -1,0 +1,97 @@
+"""Scores earlier passages against a question, and picks the best within a budget."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clm_engine.context import lexical
+from clm_engine.context.passages import Passage
+
+Scores = NDArray[np.float64]
+Vectors = NDArray[np.float32]
+
+_NEIGHBOURS = 8
+_NEIGHBOUR_FADE = 0.85
+_NEIGHBOUR_WEIGHT = 0.5
+_MISFITS_TRIED = 16
+
+
+@dataclass(frozen=True)
+class Features:
+    """One value for each passage, from 0 to 1."""
+
+    meaning: Scores | None
+    """Cosine with the question. None without the encoder."""
+    words: Scores
+    """BM25."""
+    anchor: Scores
+    """Has an id, amount or name that the question has, the rarer the better."""
+    speaker: Scores
+    """Was said by somebody whom the question names."""
+    figure: Scores
+    """Has a number, which a reply cannot guess."""
+
+
+def features(question: str, passages: Sequence[Passage], vectors: Vectors | None) -> Features:
+    """`vectors` has a row for each passage and then one for the question."""
+    asked = lexical.terms(question)
+    matches = lexical.Matches(asked, [passage.terms for passage in passages])
+    speakers = {passage.speaker for passage in passages}
+    named = {name for name in speakers if np.isin(lexical.terms(name), asked).any()}
+    return Features(
+        meaning=None if vectors is None else _cosines(vectors[:-1], vectors[-1]),
+        words=matches.bm25(),
+        anchor=matches.rarest_of(lexical.anchors(question)),
+        speaker=np.array([passage.speaker in named for passage in passages], float),
+        figure=np.array([passage.has_figure for passage in passages], float),
+    )
+
+
+def score(found: Features) -> Scores:
+    """Near 0 for an unrelated passage, and near 1 for a close match."""
+    own = 0.7 * found.words if found.meaning is None else 0.7 * found.meaning + 0.3 * found.words
+    own = own + 0.15 * found.anchor
+    context = _NEIGHBOUR_WEIGHT * _best_neighbour(own) + 0.1 * found.speaker + 0.03 * found.figure
+    return 0.75 * (own + context)
+
+
+def select(scores: Scores, size: Callable[[int], int], budget: int, floor: float = 0) -> list[int]:
+    """The best that fit, in their first order. The later of two equals wins."""
+    chosen, misfits = [], 0
+    for index in np.argsort(scores, kind="stable")[::-1].tolist():
+        if scores[index] < floor or misfits == _MISFITS_TRIED:
+            break
+        if (tokens := size(index)) <= budget:
+            chosen.append(index)
+            budget -= tokens
+        else:
+            misfits += 1
+    return sorted(chosen)
+
+
+def _cosines(passages: Vectors, question: Vectors) -> Scores:
+    """Measured from the conversation's own centre: what all of it shares tells nothing apart.
+
+    A row of zeros, for a passage not yet embedded, scores 0.
+    """
+    # einsum stays on this thread, where a matrix product would wake BLAS on the engine's cores.
+    squares = np.einsum("ij,ij->i", passages, passages)
+    # The centre of a few passages is mostly those passages, so it is drawn towards zero.
+    centre = passages.sum(axis=0) / (np.count_nonzero(squares) + 8)
+    asked = question - centre
+    along = np.einsum("ij,j->i", passages, asked) - centre @ asked
+    lengths = np.sqrt(squares - 2 * np.einsum("ij,j->i", passages, centre) + centre @ centre)
+    cosines = along / np.maximum(lengths * np.linalg.norm(asked), 1e-6)
+    return np.where(squares > 0, cosines, 0).clip(0, 1).astype(float)
+
+
+def _best_neighbour(scores: Scores) -> Scores:
+    """An answer is often beside the passage that has the question's words."""
+    best = np.zeros_like(scores)
+    for distance in range(1, _NEIGHBOURS + 1):
+        faded = scores * _NEIGHBOUR_FADE ** (distance - 1)
+        best[distance:] = np.maximum(best[distance:], faded[:-distance])
+        best[:-distance] = np.maximum(best[:-distance], faded[distance:])
+    return best
