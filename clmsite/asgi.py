@@ -4,6 +4,7 @@ from typing import Any
 
 from django.core.handlers.asgi import ASGIHandler
 
+from clmsite.console.body_limits import LimitedBody
 from clmsite.gateway import routes
 
 _console = ASGIHandler()
@@ -13,4 +14,4 @@ async def application(scope: Any, receive: Any, send: Any) -> None:
     if routes.serves(scope["path"]):
         await routes.application(scope, receive, send)
     else:
-        await _console(scope, receive, send)
+        await _console(scope, LimitedBody(scope, receive, send), send)

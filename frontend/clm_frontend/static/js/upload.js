@@ -15,6 +15,7 @@ function finish(request) {
   const field = request.response?.querySelector("[data-upload-field]");
   if (field) form.querySelector("[data-upload-field]").replaceWith(field);
   else if (request.status === 200) location.assign(request.responseURL);
+  else if (request.status === 403) refuse("You are no longer signed in as a reviewer. Reload the page.");
   else refuse(request.status ? `The server answered with error ${request.status}.` : "The server cannot be reached.");
 }
 
