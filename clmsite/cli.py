@@ -2,6 +2,7 @@
 
 import os
 import sys
+from difflib import get_close_matches
 from importlib.metadata import version
 
 import django
@@ -11,6 +12,7 @@ from django.core.management import ManagementUtility, get_commands, load_command
 from django.db import DatabaseError
 
 from clmsite import datadir
+from clmsite.config import PREFIX, Config
 
 HELP_FLAGS = {"-h", "--help"}
 # These need no database, or must see it as it is.
@@ -44,6 +46,7 @@ def main() -> None:
         return
     # Not a default: the shell may hold the setting of another Django project.
     os.environ["DJANGO_SETTINGS_MODULE"] = "clmsite.settings"
+    _warn_of_unknown_variables()
     try:
         django.setup()
         if _needs_database(arguments):
@@ -60,3 +63,14 @@ def _needs_database(arguments: list[str]) -> bool:
     if not arguments or HELP_FLAGS.intersection(arguments):
         return False
     return arguments[0] in get_commands().keys() - UNMIGRATED
+
+
+def _warn_of_unknown_variables() -> None:
+    """Not an error: Kubernetes sets CLM_SERVICE_HOST and others for a service named clm."""
+    known = [name.upper() for name in Config.model_fields]
+    for variable in sorted(os.environ):
+        name = variable.upper().removeprefix(PREFIX)
+        if variable.upper().startswith(PREFIX) and name not in known:
+            close = get_close_matches(name, known, n=1)
+            hint = f" Did you mean {PREFIX}{close[0]}?" if close else ""
+            print(f"{variable} is not a setting, and is ignored.{hint}", file=sys.stderr)

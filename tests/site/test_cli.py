@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from django.core.management import CommandError, call_command
 
+from clmsite import cli
 from clmsite.console.models import User
 from clmsite.tenants.models import ApiKey, key_digest
 
@@ -54,6 +55,15 @@ def test_a_bad_setting_stops_the_program_without_a_traceback(start):
     errors = process.communicate()[1]
     assert process.returncode == 1
     assert [line.partition(":")[0] for line in errors.splitlines()[1:]] == ["CLM_DTYPE", "CLM_PORT"]
+
+
+def test_a_misspelt_setting_gets_a_warning_without_its_value(monkeypatch, capsys):
+    monkeypatch.setenv("CLM_ADMIN_PASWORD", "hunter2")
+    monkeypatch.setenv("CLM_PORT", "1")
+    cli._warn_of_unknown_variables()
+    assert capsys.readouterr().err == (
+        "CLM_ADMIN_PASWORD is not a setting, and is ignored. Did you mean CLM_ADMIN_PASSWORD?\n"
+    )
 
 
 def test_a_damaged_database_is_reported_with_its_place(start, tmp_path):
