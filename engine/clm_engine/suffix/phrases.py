@@ -1,6 +1,7 @@
 """Approved patterns as token sequences."""
 
 import logging
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,8 @@ MAX_VALUE_TOKENS = 64
 _BEGUN_TOKENS = 3
 _BEGUN_BYTES = 12
 _SENTENCE_ENDS = tuple(".!?>。！？")
+# What comes along unseen with pasted text: no-break spaces, zero-width marks, soft hyphens, CR.
+_UNSEEN = str.maketrans("\u00a0\u2007\u202f", "   ", "\u00ad\u200b\u2060\ufeff\r")
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +86,9 @@ def _begun_at(tokens: list[int], tokenizer: Tokenizer) -> int:
 
 
 def _templates(pattern: Pattern) -> Iterator[tuple[int, Template]]:
-    for variant, text in enumerate(pattern.texts):
+    """A wording also stands for its look-alike in plain characters. A model may write either."""
+    plain = (unicodedata.normalize("NFC", text.translate(_UNSEEN)) for text in pattern.texts)
+    for variant, text in enumerate(dict.fromkeys((*pattern.texts, *plain))):
         try:
             yield variant, parse(text)
         except TemplateError as error:

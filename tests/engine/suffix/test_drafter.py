@@ -29,6 +29,16 @@ class TestPatterns:
         session = begin(drafter_with(closing=CLOSING), said)
         assert proposal(session).startswith(" else I can")
 
+    @pytest.mark.parametrize(
+        "written", ["Our café opens at nine.", "Our cafe\u0301\u00a0opens\u200b at nine."]
+    )
+    def test_pasted_text_matches_with_and_without_its_unseen_characters(self, written):
+        drafter = drafter_with(hours="Our cafe\u0301\u00a0opens\u200b at nine.")
+        session = begin(drafter)
+        replay(session, [*encode(written), END])
+        tally = session.finish()[1]["hours"]
+        assert (tally.hits, tally.misses) == (1, {})
+
     def test_chances_fall_and_the_limit_holds(self):
         session = begin(drafter_with(closing=CLOSING), "Is there anything")
         draft = session.propose(4)
