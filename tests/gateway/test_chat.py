@@ -97,12 +97,13 @@ def test_logprobs_spell_the_reply_and_list_alternatives(ask):
         assert token.logprob <= 0
 
 
-def test_a_prediction_does_not_change_the_reply(ask):
-    plain = ask(max_tokens=8)
-    predicted = ask(max_tokens=8, prediction={"type": "content", "content": text(plain)})
+def test_a_prediction_saves_passes_and_does_not_change_the_reply(ask):
+    plain = ask("Write two sentences about rain.", max_tokens=12)
+    prediction = {"type": "content", "content": text(plain)}
+    predicted = ask("Write two sentences about rain.", max_tokens=12, prediction=prediction)
     details = predicted.usage.completion_tokens_details
     assert text(predicted) == text(plain)
-    assert details.accepted_prediction_tokens <= 8 - predicted.clm["forward_passes"]
+    assert 0 < details.accepted_prediction_tokens <= 12 - predicted.clm["forward_passes"]
     assert plain.usage.completion_tokens_details.rejected_prediction_tokens == 0
 
 
