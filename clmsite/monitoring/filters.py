@@ -1,9 +1,10 @@
 """The request log's filters, shared by its page and its API."""
 
 import json
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import django_filters as filters
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db.models import F, Func, Q, QuerySet, TextField, Value
 from django.db.models.functions import Cast, Replace
 from django.utils import timezone
@@ -31,6 +32,11 @@ CACHE_OUTCOMES = {
     "partial": Q(cached_tokens__gt=0, prompt_tokens__gt=F("cached_tokens") * 2),
     "miss": Q(cached_tokens=0, prompt_tokens__gt=0),
 }
+# Those that have a date in UTC.
+_MOMENTS = [
+    MinValueValidator(datetime.min.replace(tzinfo=UTC)),
+    MaxValueValidator(datetime.max.replace(tzinfo=UTC)),
+]
 
 
 class RequestFilter(filters.FilterSet):  # type: ignore[misc]
@@ -60,8 +66,8 @@ class RequestFilter(filters.FilterSet):  # type: ignore[misc]
     slower_than = filters.NumberFilter("total_ms", "gt", label="Slower than, ms", min_value=0)
     conversation = filters.CharFilter()
     key = filters.NumberFilter("key_id", min_value=1, max_value=2**62, decimal_places=0)
-    after = filters.IsoDateTimeFilter("created", "gte")
-    before = filters.IsoDateTimeFilter("created", "lt")
+    after = filters.IsoDateTimeFilter("created", "gte", validators=_MOMENTS)
+    before = filters.IsoDateTimeFilter("created", "lt", validators=_MOMENTS)
 
     class Meta:
         model = RequestRecord
@@ -75,8 +81,12 @@ class RequestFilter(filters.FilterSet):  # type: ignore[misc]
         asked: Func = Cast("messages", TextField())
         for part in MESSAGE_STRUCTURE:
             asked = Replace(asked, Value(part), output_field=TextField())
-        records = records.alias(asked=asked, replied=Cast("replies", TextField()))
-        return records.filter(Q(asked__icontains=as_stored) | Q(replied__icontains=as_stored))
+        records = records.alias(
+            stored=Cast("messages", TextField()), asked=asked, replied=Cast("replies", TextField())
+        )
+        # The first condition spares most rows the second, which copies their text four times.
+        in_messages = Q(stored__icontains=as_stored) & Q(asked__icontains=as_stored)
+        return records.filter(Q(replied__icontains=as_stored) | in_messages)
 
     def by_cache_outcome(self, records: Records, name: str, outcome: str) -> Records:
         return records.filter(CACHE_OUTCOMES[outcome])

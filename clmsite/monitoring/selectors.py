@@ -1,11 +1,16 @@
 """Reads of the request log."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from django.core.cache import cache
 from django.db.models import Avg, Count, Q, QuerySet, Sum
+from django.utils import timezone
 
 from clmsite.monitoring.models import RequestRecord, Status
+
+BUSY_DAY_REQUESTS = 10_000
+REUSE_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,16 @@ class Traffic:
 def request_log() -> QuerySet[RequestRecord]:
     """Newest first, without the text, which can be megabytes a row."""
     return RequestRecord.objects.select_related("tenant").defer("messages", "replies")
+
+
+def past_days_traffic() -> Traffic:
+    """Every open overview asks again and again, so a sum over a busy day is kept for a while."""
+    traffic: Traffic | None = cache.get("past-days-traffic")
+    if traffic is None:
+        traffic = traffic_since(timezone.now() - timedelta(days=1))
+        if traffic.requests > BUSY_DAY_REQUESTS:
+            cache.set("past-days-traffic", traffic, REUSE_SECONDS)
+    return traffic
 
 
 def traffic_since(start: datetime) -> Traffic:

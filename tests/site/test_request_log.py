@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 import pytest
+from django.core.cache import cache
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
@@ -155,3 +156,17 @@ def test_a_share_is_never_rounded_to_all_or_nothing():
 
 def test_durations_switch_to_seconds():
     assert [duration(ms) for ms in (0.26, 41.7, 999.7)] == ["0.3 ms", "42 ms", "1.00 s"]
+
+
+def test_the_overview_sums_a_busy_day_once_a_minute(admin, log, monkeypatch, request):
+    request.addfinalizer(cache.clear)
+    monkeypatch.setattr("clmsite.monitoring.selectors.BUSY_DAY_REQUESTS", 1)
+    shown = []
+    for _ in range(3):
+        log()
+        shown.append(admin.get("/").context["traffic"].requests)
+    assert shown == [1, 2, 2]
+
+
+def test_a_moment_beyond_the_calendar_is_a_bad_filter(admin):
+    assert admin.get("/api/requests/", {"before": "9999-12-31T23:59:59-08:00"}).status_code == 400

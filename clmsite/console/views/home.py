@@ -1,13 +1,10 @@
-from datetime import timedelta
-
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
-from django.utils import timezone
 
 from clmsite.console.pages import api_base_url
 from clmsite.console.roles import viewer_required
-from clmsite.monitoring.selectors import request_log, traffic_since
+from clmsite.monitoring.selectors import past_days_traffic, request_log
 from clmsite.workers.selectors import worker_statuses
 
 LATEST_REQUESTS = 5
@@ -19,7 +16,7 @@ def home(request: HttpRequest) -> HttpResponse:
     models = [worker.info.model for worker in workers if worker.info]
     context = {
         "workers": workers,
-        "traffic": traffic_since(timezone.now() - timedelta(days=1)),
+        "traffic": past_days_traffic(),
         "latest": request_log()[:LATEST_REQUESTS],
         "model": models[0] if models else settings.CLM.model,
         "base_url": api_base_url(request),
