@@ -14,6 +14,12 @@ class ApiRootView(APIRootView):
     permission_classes = [IsViewer]
 
 
+def refuse_unknown_fields(serializer: serializers.Serializer[Any]) -> None:
+    """Ignoring a misspelt `store_text` would leave text stored that was meant to be erased."""
+    if unknown := serializer.initial_data.keys() - serializer.fields.keys():
+        raise serializers.ValidationError(dict.fromkeys(unknown, "No such field."))
+
+
 def exception_handler(error: Exception, context: dict[str, Any]) -> Response | None:
     """A change that a service refuses is a 400, as it is a form error on a page."""
     if isinstance(error, ValidationError):

@@ -8,6 +8,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.api import refuse_unknown_fields
 from clmsite.console.roles import IsAdminOrReadOnly, IsReviewer, IsReviewerOrReadOnly
 from clmsite.jobs import selectors, services
 from clmsite.jobs.models import Run, Schedule
@@ -30,11 +31,17 @@ class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
     class Meta:
         model = Schedule
         fields = ["kind", "enabled", "frequency", "weekday", "at", "next_run", "last_run"]
+        # The default format takes an offset from UTC, and drops it.
+        extra_kwargs = {"at": {"input_formats": ["%H:%M", "%H:%M:%S"]}}
 
     @extend_schema_field(RunSerializer(allow_null=True))
     def get_last_run(self, schedule: Schedule) -> dict[str, Any] | None:
         run = selectors.last_run(schedule.kind)
         return RunSerializer(run).data if run else None
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        refuse_unknown_fields(self)
+        return attrs
 
     def update(self, instance: Schedule, validated_data: dict[str, Any]) -> Schedule:
         return services.update_schedule(instance, **validated_data)

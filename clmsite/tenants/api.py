@@ -7,6 +7,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.api import refuse_unknown_fields
 from clmsite.console.roles import IsAdmin, IsAdminOrReadOnly
 from clmsite.tenants import services
 from clmsite.tenants.models import ApiKey, Tenant
@@ -41,9 +42,7 @@ class TenantSerializer(serializers.ModelSerializer[Tenant]):
         fields = ["slug", *SETTINGS, "policy", "policy_version", "created"]
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        # Ignoring a misspelt `store_text` would leave text stored that was meant to be erased.
-        if unknown := self.initial_data.keys() - self.fields.keys():
-            raise serializers.ValidationError(dict.fromkeys(unknown, "No such field."))
+        refuse_unknown_fields(self)
         return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Tenant:

@@ -1,6 +1,7 @@
 import hashlib
 import secrets
 
+from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.urls import reverse
@@ -63,6 +64,12 @@ class Tenant(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("tenants:detail", args=[self.slug])
+
+    def clean(self) -> None:
+        # Where file names ignore case, the two would share a watched file of patterns.
+        alike = Tenant.objects.filter(slug__iexact=self.slug).exclude(slug=self.slug)
+        if self.pk is None and (other := alike.first()):
+            raise ValidationError({"slug": f"The tenant {other} has this name, but for its case."})
 
     @property
     def policy(self) -> Policy:

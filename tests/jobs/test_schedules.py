@@ -50,3 +50,9 @@ def test_running_now_twice_queues_one_run(sign_in, tenant):
     reviewer.post("/jobs/auto-learn/run/")
     [run] = reviewer.post("/api/jobs/auto-learn/run/").json()
     assert (run["id"], run["reason"]) == (Run.objects.get().pk, "Started by ann")
+
+
+@pytest.mark.parametrize("change", [{"enable": False}, {"at": "05:00+02:00"}])
+def test_a_change_that_would_be_misread_is_refused(sign_in, change):
+    refusal = sign_in("admin").patch("/api/jobs/auto-learn/", change, "application/json")
+    assert (refusal.status_code, list(refusal.json())) == (400, list(change))

@@ -138,3 +138,14 @@ def test_the_openapi_schema_is_valid(db, tmp_path):
     schema = (tmp_path / "schema.yaml").read_text()
     assert "/api/keys/{id}/revoke/" in schema
     assert "prefix_cache" in schema
+
+
+def test_names_must_differ_in_more_than_case(admin, tenant):
+    assert "but for its case" in admin.post("/tenants/-/new/", UNCHANGED | {"slug": "ACME"}).text
+    assert admin.post("/api/tenants/", {"slug": "Acme"}, JSON).status_code == 400
+    assert Tenant.objects.count() == 1
+
+
+@pytest.mark.parametrize("body", ["[" * 5000, r'{"policy": {"\ud800": 1}}'], ids=["deep", "half"])
+def test_damaged_json_is_a_bad_request(admin, tenant, body):
+    assert admin.patch("/api/tenants/acme/", body, JSON).status_code == 400

@@ -2,6 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from clmsite.console.api import refuse_unknown_fields
 from clmsite.patterns.models import (
     FIGURES,
     MAX_VARIANTS,
@@ -41,8 +42,7 @@ class PatternSerializer(serializers.ModelSerializer[Pattern]):
         extra_kwargs = {"text": {"trim_whitespace": False}}
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        if unknown := self.initial_data.keys() - self.fields.keys():
-            raise serializers.ValidationError(dict.fromkeys(unknown, "No such field."))
+        refuse_unknown_fields(self)
         stored = self.instance or Pattern()
         if self.initial_data.get("status", stored.status) != stored.status:
             raise serializers.ValidationError({"status": "Change it through whitelist/decide/."})
