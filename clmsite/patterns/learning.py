@@ -7,6 +7,7 @@ from django.core.files.uploadedfile import UploadedFile
 from django.db.models import Count, Q
 from django.utils import timezone
 
+from clm_engine.mining.miner import Limits
 from clmsite.console.models import User
 from clmsite.jobs import services as jobs
 from clmsite.jobs.execution import Progress
@@ -68,7 +69,8 @@ def describe(log: sources.Log, found: int, new: int) -> str:
     replies = f"{log.replies:,} {'reply' if log.replies == 1 else 'replies'}"
     read = f"Read {replies} in {counted(len(log.conversations), 'conversation')}"
     known = f", and found {found - new:,} that are already waiting" if found > new else ""
-    return f"{read}. Queued {counted(new, 'new phrase')} for review{known}."
+    why = "" if found else f" A phrase must occur in {Limits.min_conversations} conversations."
+    return f"{read}. Queued {counted(new, 'new phrase')} for review{known}.{why}"
 
 
 def propose_retirements(tenant: Tenant) -> int:

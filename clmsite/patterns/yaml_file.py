@@ -42,6 +42,7 @@ _QUOTE_IT = "Put quotes around the value."
 _CORE_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|null|seq|map)")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 _NEWLINE = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
+_FALSE_SPACE = re.compile(r"[ -]*(\w+:)?[\u00a0\u202f\u3000]")
 _NOT_PRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 
 
@@ -73,7 +74,7 @@ def load(file: IO[bytes]) -> list[Entry]:
         _check_shape(source)
         root = yaml.compose(source, yaml.CSafeLoader)
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error) from None
+        raise _syntax_error(error, source) from None
     if root is None:
         raise ValidationError("The file is empty. For no patterns, write: patterns: []")
     return _Reader(source).entries(root)
@@ -108,8 +109,12 @@ def _check_shape(source: str) -> None:
             raise _error(event, f"YAML reads what follows ! as a tag. {_QUOTE_IT}")
 
 
-def _syntax_error(error: yaml.MarkedYAMLError) -> ValidationError:
+def _syntax_error(error: yaml.MarkedYAMLError, source: str) -> ValidationError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    # YAML takes such a space for text, and stumbles on that line or the next.
+    for number, text in enumerate(_NEWLINE.split(source)[:line], 1):
+        if number >= line - 1 and _FALSE_SPACE.match(text):
+            return _error(number, "a no-break or wide space stands where YAML needs a plain one.")
     context = ""
     if error.context and error.context_mark:
         context = f", {error.context} at line {error.context_mark.line + 1}"

@@ -38,6 +38,14 @@ def test_approving_the_top_raises_tokens_per_pass_and_passes_over_personal_data(
     assert after["mean_draft_tokens"] > 0
 
 
+def test_the_summary_shows_what_was_passed_over(db, log_file):
+    call_command("patterns", "mine", log_file, "--approve-top", "9", stdout=(output := StringIO()))
+    summary, _, table = output.getvalue().partition("\n\n")
+    assert "personal data: 1. --approve-top passes over" in summary
+    statuses = [row.split()[2] for row in table.splitlines()[1:]]
+    assert sorted(statuses) == ["approved", "approved", "flagged"]
+
+
 def test_without_a_file_the_request_log_is_mined(traffic):
     with pytest.raises(CommandError, match="no stored replies"):
         clm("mine", "--tenant", "acme")

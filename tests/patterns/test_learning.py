@@ -91,7 +91,10 @@ def test_the_turns_of_one_conversation_count_as_one(tenant, log, learn):
         messages = [*messages, {"role": "user", "content": f"Question {number}"}]
         log(messages=messages, replies=[REFUND])
         messages = [*messages, {"role": "assistant", "content": REFUND}]
-    assert learn().startswith("Read 5 replies in 1 conversation. Queued 0")
+    assert learn() == (
+        "Read 5 replies in 1 conversation. Queued 0 new phrases for review. "
+        "A phrase must occur in 3 conversations."
+    )
 
 
 def test_examples_from_the_request_log_go_with_its_text(tenant, traffic, learn):

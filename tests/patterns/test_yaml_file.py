@@ -65,6 +65,7 @@ def test_an_unquoted_value_stays_as_it_was_typed(word):
         (CLEAN + "    owner: !important team\n", "Line 8: .* tag"),
         (CLEAN + "    owner: {team}\n", "Line 8: owner must be text. Put quotes"),
         (CLEAN + "    owner: Team: one\n", "Line 8: not valid YAML"),
+        (CLEAN + "  - id:\u00a0b\n    text: Hi\n", "Line 8: a no-break"),
         (CLEAN + "\towner: Me\n", "Line 8: not valid YAML"),
         (CLEAN + "    owner: \x07\n", r"Line 8: .* U\+0007"),
         (CLEAN + "    status: live\n", "Line 8: status is one of"),

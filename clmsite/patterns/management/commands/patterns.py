@@ -114,7 +114,10 @@ def mine_log(file: Path | None, tenant: str, model: str, approve_top: int, **_: 
         pattern.status = Status.APPROVED
     flagged = sum(bool(pattern.personal_data) for pattern in waiting)
     if flagged:
-        lines.append(f"Left for a reviewer, as possible personal data: {flagged:,}.")
+        lines.append(
+            f"Flagged as possible personal data: {flagged:,}. --approve-top passes over those; "
+            "review them in the console."
+        )
     rows = yaml_file.document(waiting)["patterns"]
     data = {
         "conversations": len(log.conversations),
@@ -133,8 +136,12 @@ def mine_log(file: Path | None, tenant: str, model: str, approve_top: int, **_: 
 
 def _table(patterns: list[Pattern]) -> list[str]:
     # As a literal, a log's control characters cannot act on the terminal.
-    rows = [f"{one.benefit:>8,.0f}  {one.occurrences:>7,}  {one.text[:80]!r}" for one in patterns]
-    heading = f"{'saving':>8}  {'times':>7}  phrase (saving: passes in 1,000 replies)"
+    rows = [
+        f"{one.benefit:>8,.0f}  {one.occurrences:>7,}  "
+        f"{'flagged' if one.personal_data else one.status:<9}  {one.text[:80]!r}"
+        for one in patterns
+    ]
+    heading = f"{'saving':>8}  {'times':>7}  status     phrase (saving: passes in 1,000 replies)"
     return ["", heading, *rows] if rows else []
 
 
