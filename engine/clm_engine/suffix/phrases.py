@@ -99,9 +99,9 @@ def _templates(pattern: Pattern) -> Iterator[tuple[int, Template]]:
 def _literals(template: Template, after_space: bool) -> list[str]:
     """Literals with a placeholder between each two. Only the last can be empty."""
     *before_values, last = template.literals
-    # The space before a value is part of the value's first token.
+    # The space before a value, or at the phrase's end, is part of the token that follows.
     literals = [kept for literal in before_values if (kept := literal.removesuffix(" "))]
-    literals.append(last)
+    literals.append(last.removesuffix(" "))
     if after_space:
         literals[0] = " " + literals[0]
     return literals

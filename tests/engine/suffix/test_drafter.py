@@ -39,6 +39,11 @@ class TestPatterns:
         tally = session.finish()[1]["hours"]
         assert (tally.hits, tally.misses) == (1, {})
 
+    def test_a_space_typed_after_a_phrase_does_not_make_it_miss(self):
+        session = begin(drafter_with(closing=f"{CLOSING} "))
+        replay(session, [*encode(f"{CLOSING} Goodbye."), END])
+        assert session.finish()[1]["closing"].hits == 1
+
     def test_chances_fall_and_the_limit_holds(self):
         session = begin(drafter_with(closing=CLOSING), "Is there anything")
         draft = session.propose(4)
