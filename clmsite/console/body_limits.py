@@ -3,7 +3,6 @@
 Django's handler spools a whole body to disk before any view can check who sent it.
 """
 
-from collections.abc import Mapping
 from io import BytesIO
 from typing import Any
 
@@ -40,7 +39,7 @@ class LimitedBody:
         self._received = 0
         self._from_reviewer = False
 
-    async def __call__(self) -> Mapping[str, Any]:
+    async def __call__(self) -> Any:
         refusal = await self._refusal(self._declared)
         if refusal is None:
             message = await self._receive()

@@ -15,8 +15,7 @@ JSON = "application/json"
 UNCHANGED = {
     "store_text": "on",
     "retention_days": 30,
-    "policy-prefix_cache": "on",
-    "policy-suffix": "verify",
+    **{f"policy-{name}": value for name, value in Policy()},
 }
 
 
