@@ -41,6 +41,7 @@ class Clients:
         self._client = gateway.client()
         self._expected = [ask(self._client, number)[1] for number in range(QUESTIONS)]
         self.outcomes = [("right", 0.0)] * QUESTIONS
+        self.last_failure = 0.0
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=self._chat, args=(n,)) for n in range(CLIENTS)]
 
@@ -63,6 +64,7 @@ class Clients:
                 outcome = "right" if right else "wrong"
             except openai.APIError as error:
                 outcome = error.code or type(error).__name__
+                self.last_failure = time.monotonic()
             self.outcomes.append((outcome, time.monotonic() - started))
 
 
@@ -119,6 +121,7 @@ def soak(fleet, minutes):
         fleet.redis.stop()
         time.sleep(5)
         fleet.redis.start()
+        redis_back = time.monotonic()
         time.sleep(10)
         report["keys_before"] = sorted(fleet.redis.keys())
         outage = threading.Timer(DATABASE_DOWN_SECONDS, fleet.postgres.start)
@@ -141,6 +144,7 @@ def soak(fleet, minutes):
         "records": len(fleet.records()),
         "moved": gateway.output.count("Moved "),
         "outcomes": Counter(outcome for outcome, _ in clients.outcomes),
+        "last_failure_seconds_after_redis_returned": round(clients.last_failure - redis_back, 1),
         "slowest_seconds": {
             outcome: round(seconds, 2) for outcome, seconds in sorted(clients.outcomes)
         },

@@ -148,10 +148,10 @@ class Flights:
         request, names = flight.request, []
         if request.prefix_cache and len(self._directory.members) > 1:
             scope = (request.tenant, request.cache_salt)
-            tokens = request.prompt
-            if request.shift:  # It belongs on the worker that has the KV to be moved.
-                scope, tokens = (request.tenant, request.shift.source_salt), request.shift.source
-            names = prefix_names(flight.model, scope, tokens[: len(request.prompt)])
+            names = prefix_names(flight.model, scope, request.prompt)
+            if shift := request.shift:  # It belongs on the worker that has the KV to be moved.
+                scope = (request.tenant, shift.source_salt)
+                candidates = _warmest(candidates, prefix_names(flight.model, scope, shift.source))
         members = {member.destination: member for member in candidates}
         placement = self._router.place(list(members), names, len(request.prompt))
         attempt = Attempt(flight, members[placement.destination], placement)
@@ -162,6 +162,11 @@ class Flights:
     def _drop(self, attempt: Attempt) -> None:
         del self._attempts[attempt.id], self._by_request[attempt.flight.request.id]
         self._router.release(attempt.placement)
+
+
+def _warmest(members: list[Member], names: list[int]) -> list[Member]:
+    held = [member.destination.blocks_held(names) for member in members]
+    return [member for member, blocks in zip(members, held, strict=True) if blocks == max(held)]
 
 
 def _deliver(flight: Flight, output: Output) -> None:

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from clm_engine.protocol import Finish, Output, Request, SamplingParams
+from clm_engine.cache.identity import prefix_names
+from clm_engine.protocol import Finish, Output, Request, SamplingParams, Shift
 from clmsite.fleet.directory import Member
 from clmsite.fleet.flights import Flights
 from clmsite.fleet.messages import Job
@@ -30,7 +31,9 @@ def gateway():
     sent, recalled, outputs = [], [], []
     flights = Flights(directory, sent.append, recalled.append)
     flights.start(REQUEST, outputs.append, "model", streamed=True)
-    return SimpleNamespace(flights=flights, sent=sent, recalled=recalled, outputs=outputs)
+    return SimpleNamespace(
+        flights=flights, members=members, sent=sent, recalled=recalled, outputs=outputs
+    )
 
 
 def test_a_request_that_kills_its_workers_is_moved_only_once(gateway):
@@ -83,6 +86,13 @@ def test_no_worker_gets_more_jobs_than_it_has_threads(gateway):
         gateway.flights.start(replace(REQUEST, id=request_id), print, "model", streamed=True)
     with pytest.raises(WorkerUnavailableError):
         gateway.flights.start(replace(REQUEST, id="fourth"), print, "model", streamed=True)
+
+
+def test_a_shift_goes_to_the_worker_that_holds_its_source(gateway):
+    source = list(range(100))
+    gateway.members["c"].destination.cached.update(prefix_names("model", ("", "old"), source))
+    request = replace(REQUEST, id="cut", shift=Shift(source=source, source_salt="old"))
+    assert gateway.flights.start(request, print, "model", streamed=True) == "c"
 
 
 class EndlessEngine:
