@@ -47,8 +47,11 @@ def decoder_spec(config: Any, window: int | None = None) -> DecoderSpec:
 def end_tokens(folder: Path, config: Any) -> tuple[int, ...]:
     """The tokens that end a reply, as the model's two config files list them."""
     sources = [config]
-    if (folder / "generation_config.json").exists():
-        sources.append(GenerationConfig.from_pretrained(folder))
+    if (path := folder / "generation_config.json").exists():
+        try:
+            sources.append(GenerationConfig.from_pretrained(folder))
+        except (OSError, TypeError, ValueError) as error:
+            raise ModelError(f"Cannot read {path}: {error}") from error
     tokens: list[int] = []
     for source in sources:
         listed = source.eos_token_id

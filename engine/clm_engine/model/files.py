@@ -31,7 +31,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / "model.safetensors"]
     try:
         shards = json.loads(index.read_bytes())["weight_map"].values()
-    except (ValueError, KeyError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{index} is not a safetensors index: {error}") from error
     return [folder / shard for shard in sorted(set(shards))]
 

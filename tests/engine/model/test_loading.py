@@ -124,6 +124,16 @@ def test_a_cut_or_missing_file_is_named(tmp_path, pattern):
         load_model(EngineConfig(model=str(tmp_path)))
 
 
+@pytest.mark.parametrize(
+    ("name", "content"), [("generation_config.json", "{"), ("model.safetensors.index.json", "[]")]
+)
+def test_a_damaged_side_file_is_named(tmp_path, name, content):
+    save_tiny_model(tmp_path)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ModelError, match=name):
+        load_model(EngineConfig(model=str(tmp_path)))
+
+
 def test_the_window_fits_the_model_its_sliding_window_and_the_pool(tmp_path):
     save_tiny_model(tmp_path, "mistral", sliding_window=128)
 
