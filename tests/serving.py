@@ -130,12 +130,15 @@ class Server:
             console.post("/api/tenants/", json={"slug": slug, "store_text": True})
             return console.post("/api/keys/", json={"tenant": slug, "name": "test"}).json()["token"]
 
-    def records(self, condition="1", *values):
-        """Rows of the request log that have been written so far, oldest first."""
+    def rows(self, query, *values):
         with closing(sqlite3.connect(self.data_dir / "clm.sqlite3")) as database:
             database.row_factory = sqlite3.Row
-            query = f"SELECT * FROM monitoring_requestrecord WHERE {condition} ORDER BY created"
             return [dict(row) for row in database.execute(query, values)]
+
+    def records(self, condition="1", *values):
+        """Rows of the request log that have been written so far, oldest first."""
+        query = f"SELECT * FROM monitoring_requestrecord WHERE {condition} ORDER BY created"
+        return self.rows(query, *values)
 
     def record(self, request_id):
         [record] = eventually(lambda: self.records("request_id = ?", request_id))

@@ -20,6 +20,9 @@ from clmsite.tenants.policy import Policy
 
 T = TypeVar("T")
 
+FRESH_CUT_MESSAGES = 4
+"""An edited question or a skipped turn can put a cut just before the request that meets it."""
+
 _ruler = lru_cache(maxsize=4)(Ruler)
 
 
@@ -109,8 +112,8 @@ def _own_salt(conversation: Conversation, plan: Plan, planner: Planner) -> str:
 
 
 def _shift(conversation: Conversation, plan: Plan, planner: Planner) -> Shift | None:
-    """Only the turn that makes a cut has KV to move. Later turns find it under their salt."""
-    if plan.cut.made_at < len(planner.messages):
+    """Only the first request past a cut has KV to move. Later ones find it under their salt."""
+    if plan.cut.made_at < len(planner.messages) - FRESH_CUT_MESSAGES:
         return None
     before = plan.previous_cut
     salt = conversation.key("shift", planner.messages[: before.start])

@@ -50,11 +50,11 @@ def features(question: str, passages: Sequence[Passage], vectors: Vectors | None
 
 
 def score(found: Features) -> Scores:
-    """Near 0 for an unrelated passage, and near 1 for a close match."""
+    """Near 0 for an unrelated passage, and 1 or more for a close match."""
     own = 0.7 * found.words if found.meaning is None else 0.7 * found.meaning + 0.3 * found.words
     own = own + 0.15 * found.anchor
     context = _NEIGHBOUR_WEIGHT * _best_neighbour(own) + 0.1 * found.speaker + 0.03 * found.figure
-    return 0.75 * (own + context)
+    return own + context
 
 
 def select(scores: Scores, size: Callable[[int], int], budget: int, floor: float = 0) -> list[int]:

@@ -1,0 +1,165 @@
+"""Long conversations through HTTP, with SGD's dialogues joined into one.
+
+python benchmarks/history.py DATA_FOLDER {cache,length,reuse,facts} [--modes auto window]
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from chat_load import CLM, Endpoint, Messages, clm_settings, serve, text_of
+
+SYSTEM = {"role": "system", "content": "You are a helpful assistant. Answer briefly."}
+WINDOW = 1024
+Exchanges = list[tuple[str, str]]
+
+# What the user says, what is asked later, and the answers to draw from.
+FACTS = [
+    ("My dog is called {}.", "What is my dog called?", "Biscuit Pepper Waffles Juniper"),
+    ("My locker number is {}.", "What is my locker number?", "417 862 935 281"),
+    ("My sister's name is {}.", "What is my sister's name?", "Ingrid Paloma Yvonne Noor"),
+    ("I work as a {}.", "What is my job?", "plumber dentist librarian pilot"),
+    ("I am allergic to {}.", "What am I allergic to?", "walnuts penicillin celery latex"),
+    ("I was born in {}.", "Where was I born?", "Lisbon Nairobi Oslo Lima"),
+    ("My favourite colour is {}.", "What is my favourite colour?", "maroon teal violet amber"),
+    ("I drive a {}.", "Which car do I drive?", "Volvo Subaru Fiat Mazda"),
+    ("My membership id is {}.", "What is my membership id?", "58213 90462 37751 64108"),
+    ("I play the {}.", "Which instrument do I play?", "cello oboe banjo trombone"),
+]
+
+
+def history(exchanges: Exchanges, question: str) -> Messages:
+    said = [text for exchange in exchanges for text in exchange] + [question]
+    roles = ("user", "assistant")
+    return [SYSTEM, *({"role": roles[at % 2], "content": text} for at, text in enumerate(said))]
+
+
+def cached(response: dict[str, Any]) -> int:
+    return response["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def prompt_tokens(response: dict[str, Any]) -> int:
+    return response["usage"]["prompt_tokens"]
+
+
+@contextmanager
+def server(model: str, window: int) -> Iterator[Endpoint]:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = clm_settings(folder, model, 8192) | {"CLM_WINDOW": str(window)}
+        with serve([*CLM, "serve"], model, settings) as endpoint:
+            yield endpoint
+
+
+def await_embeddings(clm: Endpoint, messages: Messages, **options: Any) -> None:
+    """A chat that grew turn by turn would have them already."""
+    for _ in range(300):
+        plan = clm.chat(messages, **options)["clm"]["history"]
+        if not plan or plan["scorer"] != "bm25":
+            return
+        time.sleep(1)
+    raise SystemExit("The encoder did not catch up.")
+
+
+def cache(model: str, exchanges: Exchanges, mode: str) -> dict[str, float]:
+    """200 turns, each after the model's own replies."""
+    with server(model, WINDOW) as clm:
+        turns = [said for said, _ in exchanges[:200]]
+        responses = clm.converse(SYSTEM["content"], turns, max_tokens=24, clm={"history": mode})
+    past = [response for response in responses if response["clm"]["dropped_messages"]]
+    return {
+        "answered": len(responses),
+        "past_the_window": len(past),
+        "cached_share": sum(map(cached, past)) / sum(map(prompt_tokens, past)),
+        "scored_by_encoder": sum(r["clm"]["history"]["scorer"] == "encoder" for r in past),
+    }
+
+
+def length(model: str, exchanges: Exchanges, mode: str) -> dict[str, Any]:
+    """The same 30 turns after 200 and after 2,000 others, taken in alternation."""
+    lengths, end = (200, 2000), 2000
+    responses: dict[int, list[dict[str, Any]]] = {turns: [] for turns in lengths}
+    with server(model, WINDOW) as clm:
+        for now in range(end, end + 31):
+            for turns in lengths:
+                messages = history(exchanges[end - turns : now], exchanges[now][0])
+                options = {"max_tokens": 1, "cache_salt": str(turns), "clm": {"history": mode}}
+                if now == end:
+                    await_embeddings(clm, messages, **options)
+                    time.sleep(10 if mode == "auto" else 0)  # For the last tenth of them.
+                else:
+                    responses[turns].append(clm.chat(messages, **options))
+                    time.sleep(0.15)  # A user's pause, in which the log is written.
+    return {
+        f"{turns}_turns": {
+            "submitted_tokens": done[-1]["clm"]["submitted_tokens"],
+            "first_token_ms": median(r["seconds"] for r in done) * 1000,
+            "gateway_ms": median(r["clm"]["timings_ms"]["gateway"] for r in done),
+            "planning_ms": median(r["clm"]["timings_ms"]["history"] for r in done),
+            "computed_tokens": median(prompt_tokens(r) - cached(r) for r in done),
+            "most_kv_tokens": max(r["usage"]["total_tokens"] for r in done),
+        }
+        for turns, done in responses.items()
+    }
+
+
+def reuse(model: str, exchanges: Exchanges, mode: str) -> dict[str, float]:
+    """Two turns of a chat of about 6,000 tokens, with the cache and without."""
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    with server(model, 8192) as clm:
+        clm.chat(history(exchanges[:160], exchanges[160][0]), max_tokens=1)
+        for now in (161, 162):
+            for keep, times in seconds.items():
+                options = {"clm": {"history": mode, "prefix_cache": keep}, "ignore_eos": True}
+                messages = history(exchanges[:now], exchanges[now][0])
+                response = clm.chat(messages, max_tokens=48, **options)
+                times.append(response["seconds"])
+    return {
+        "prompt_tokens": prompt_tokens(response),
+        "cached_seconds": fmean(seconds[True]),
+        "recomputed_seconds": fmean(seconds[False]),
+    }
+
+
+def facts(model: str, exchanges: Exchanges, mode: str, chats: int = 10) -> dict[str, float]:
+    """Ten facts among a chat's first 20 exchanges, each asked for after 45."""
+    right, tokens = [], []
+    with server(model, 2 * WINDOW if mode == "full" else WINDOW) as clm:
+        for seed in range(chats):
+            draw, asked = random.Random(seed), []
+            chat = exchanges[3000 + 35 * seed :][:35]
+            for statement, question, answers in FACTS:
+                asked.append((question, draw.choice(answers.split())))
+                chat.insert(draw.randrange(10), (statement.format(asked[-1][1]), "Noted."))
+            options = {"max_tokens": 24, "clm": {"history": mode}}
+            await_embeddings(clm, history(chat, "Thank you."), **options)
+            for question, answer in asked:
+                response = clm.chat(history(chat, question), **options)
+                right.append(answer.lower() in text_of(response).lower())
+                tokens.append(prompt_tokens(response))
+    return {"questions": len(right), "right": fmean(right), "prompt_tokens": fmean(tokens)}
+
+
+def main() -> None:
+    figures = {figure.__name__: figure for figure in (cache, length, reuse, facts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("figure", choices=figures)
+    parser.add_argument("--modes", nargs="+", default=["auto"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    lines = (options.data / "dialogues_en_sgd.jsonl").read_bytes().splitlines()
+    exchanges = [(record["user"], record["bot"]) for record in map(json.loads, lines)]
+    for mode in options.modes:
+        result = figures[options.figure](options.model, exchanges, mode)
+        print(json.dumps({"figure": options.figure, "mode": mode, **result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

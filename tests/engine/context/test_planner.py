@@ -1,0 +1,155 @@
+from dataclasses import asdict, replace
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clm_engine.context.memo import Memo
+from clm_engine.context.plan import PlanOptions
+from clm_engine.context.planner import Planner
+from clm_engine.context.ruler import Ruler
+from clm_engine.model.files import resolve_model
+from clm_engine.shift import surviving
+from clm_engine.text.chat_format import load_chat_format
+from clm_engine.text.prompt import PromptBuilder
+from tests.chats import SYSTEM, assistant, small_talk, tool_step, user
+from tests.serving import MODEL
+
+WINDOW = PlanOptions(max_tokens=20)
+AUTO = replace(WINDOW, recall_share=0.15, recall_tokens=512)
+
+
+@pytest.fixture(scope="module")
+def chat_format():
+    return load_chat_format(resolve_model(MODEL))
+
+
+@pytest.fixture(scope="module")
+def ruler(chat_format):
+    return Ruler(PromptBuilder(chat_format), 512)
+
+
+def plan(ruler, messages, options=WINDOW, **inputs):
+    return Planner(ruler, messages, (), options).plan(**inputs)
+
+
+def test_cuts_are_rare_and_go_back_to_half(ruler):
+    plans = [plan(ruler, [SYSTEM, *small_talk(turns), user("Go on.")]) for turns in range(80)]
+    cuts = [after for before, after in pairwise(plans) if before.dropped != after.dropped]
+    assert 5 <= len(cuts) <= 9
+    assert all(200 < len(cut.prompt) < 300 for cut in cuts)
+    assert max(len(each.prompt) for each in plans) <= 512 - 20
+
+
+def test_submitted_tokens_are_those_of_the_whole_prompt(ruler):
+    messages = [SYSTEM, *small_talk(40), user("Go on.")]
+    made = plan(ruler, messages)
+    assert made.submitted_tokens == len(ruler.prompts.encode(ruler.prompts.render(messages)))
+    assert made.submitted_tokens - made.dropped_tokens == len(made.prompt)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    turns=st.lists(
+        st.tuples(st.integers(1, 200), st.lists(st.integers(0, 700), max_size=4)),
+        min_size=1,
+        max_size=6,
+    ),
+    options=st.sampled_from([WINDOW, AUTO, replace(AUTO, drop_early=True, summaries=True)]),
+)
+def test_wherever_the_cut_falls_the_prompt_fits_and_stays_whole(ruler, turns, options):
+    messages = [SYSTEM]
+    for words, results in turns:
+        messages.append(user("Find" + " it" * words))
+        question = len(messages) - 1
+        for size in [None, *results]:
+            messages += [] if size is None else tool_step(len(messages), " row" * size)
+            made = plan(ruler, messages, options, summary="They looked for it.")
+            assert len(made.prompt) <= 512 - 20
+            assert len(made.prompt) == sum(asdict(made.parts).values())
+            assert {0, question, len(messages) - 1} <= set(made.kept)
+            assert made.messages[1]["role"] == "user"
+            results_at = [at for at, each in enumerate(messages) if each["role"] == "tool"]
+            assert all((at in made.kept) == (at - 1 in made.kept) for at in results_at)
+        messages.append(assistant("Done."))
+
+
+def test_an_oversized_result_is_shortened_visibly_and_alike_in_the_next_step(ruler):
+    messages = [SYSTEM, user("Read it."), *tool_step(1, "Start" + " row" * 50_000 + " end")]
+    first, second = plan(ruler, messages), plan(ruler, messages + tool_step(2, "ok"))
+    text = first.messages[3]["content"]
+    assert first.shortened == [3]
+    assert (text[:5], text[-3:]) == ("Start", "end")
+    assert "characters of this result are left out" in text
+    assert second.prompt[: len(first.prompt)] == first.prompt
+
+
+@pytest.mark.parametrize(
+    ("fact", "decoy", "question"),
+    [
+        ("Order 48213 was blue.", "Order 48214 was green.", "What colour was order 48213?"),
+        ("我住在杭州西湖旁边。", "今天天气很好。", "我住在哪里？"),
+        ("We sailed to Tromsø.", "We sailed to Bergen.", "When did I mention Tromsø?"),
+    ],
+)
+def test_without_the_encoder_words_and_anchors_find_the_turn(ruler, fact, decoy, question):
+    messages = [SYSTEM, user(fact), assistant("I see."), *small_talk(10), user(decoy)]
+    messages += [assistant("I see."), *small_talk(30), user(question)]
+    made = plan(ruler, messages, replace(AUTO, recall_tokens=ruler.tokens(fact, "") + 14))
+    asked = made.messages[-1]["content"]
+    assert fact in asked
+    assert decoy not in asked
+    assert asked.endswith(question)
+
+
+def test_part_of_a_long_result_is_recalled_with_its_call(ruler):
+    result = "Nothing here. " * 200 + "\nThe gate code is 9041.\n" + "Nothing here. " * 200
+    messages = [
+        SYSTEM,
+        user("Read it."),
+        *tool_step(7, result),
+        assistant("Done."),
+        *small_talk(30),
+    ]
+    options = replace(AUTO, recall_share=0.4)
+    asked = plan(ruler, [*messages, user("What is the gate code?")], options).messages[-1][
+        "content"
+    ]
+    assert 'Result of look_up({"page": 7})' in asked
+    assert "9041" in asked
+
+
+def test_turns_are_dropped_early_only_when_that_pays(ruler):
+    wide, early = Ruler(ruler.prompts, 8192), replace(AUTO, drop_early=True)
+
+    def after(turns, options):
+        opening = [SYSTEM, user("My locker is 4417."), assistant("I see.")]
+        return plan(wide, [*opening, *small_talk(turns), user("Which locker?")], options)
+
+    assert not after(40, early).dropped
+    assert not after(250, AUTO).dropped
+    for made in (after(250, early), after(40, replace(early, cached=False))):
+        assert made.early
+        assert 1 in made.recalled
+
+
+def test_a_template_that_writes_more_than_was_measured_still_fits(chat_format):
+    template = "{% for m in messages %}{{ m.content }}{{ ' x' * loop.index }}{% endfor %}"
+    uneven = Ruler(PromptBuilder(replace(chat_format, template=template)), 512)
+    assert len(plan(uneven, [SYSTEM, *small_talk(20), user("Go on.")]).prompt) <= 512 - 20
+
+
+def test_a_shift_finds_the_pinned_part_the_question_and_the_recent_steps():
+    source = [1, 2, 10, 11, 20, 21, 30, 31, 40, 41]
+    assert surviving(source, [1, 2, 20, 21, 40, 41]) == [range(2), range(4, 6), range(8, 10)]
+    assert surviving(source, [1, 2, 99, 40, 41]) == [range(2)]
+
+
+def test_a_memo_keeps_what_is_in_use_within_its_scope_and_its_size():
+    memo = Memo(10_000)
+    memo.put("a", "kept", 1)
+    for number in range(1000):
+        memo.put("a", str(number), number)
+        assert memo.get("a", "kept") == 1
+    assert (memo.get("b", "kept"), memo.get("a", "5")) == (None, None)

@@ -1,0 +1,62 @@
+import uuid
+
+import httpx
+import pytest
+
+from tests.serving import Server
+
+WINDOW = 320
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A server whose window a few turns fill."""
+    folder = tmp_path_factory.mktemp("history")
+    settings = {"api_key": "clm-key", "admin_password": "a-password", "encoder_deadline_ms": 20_000}
+    with Server(folder, window=WINDOW, max_messages=400, **settings) as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def console(small):
+    with httpx.Client(base_url=small.url, trust_env=False, timeout=60) as client:
+        token = client.get("/login/", follow_redirects=True).cookies["clm_csrf"]
+        form = {"username": "admin", "password": small.admin_password, "csrfmiddlewaretoken": token}
+        client.post("/login/", data=form)
+        client.headers["X-CSRFToken"] = client.cookies["clm_csrf"]
+        yield client
+
+
+@pytest.fixture
+def new_tenant(console):
+    """Makes a tenant, and returns its name and a key."""
+
+    def new_tenant(store_text=True, **policy):
+        slug = uuid.uuid4().hex
+        settings = {"slug": slug, "store_text": store_text, "policy": policy}
+        console.post("/api/tenants/", json=settings).raise_for_status()
+        return slug, console.post("/api/keys/", json={"tenant": slug, "name": "a"}).json()["token"]
+
+    return new_tenant
+
+
+@pytest.fixture
+def http(small):
+    with small.http() as http:
+        yield http
+
+
+@pytest.fixture
+def send(http):
+    """Posts a chat. Each test has a salt of its own, so its cache starts cold."""
+    salt = uuid.uuid4().hex
+
+    def send(messages, key=None, fields=None, **clm):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        body = {"messages": messages, "temperature": 0, "max_tokens": 4, "cache_salt": salt}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        body |= {"clm": clm, **(fields or {})}
+        return http.post("/v1/chat/completions", json=body, headers=headers)
+
+    return send

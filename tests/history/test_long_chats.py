@@ -1,0 +1,102 @@
+import time
+
+import psutil
+import pytest
+
+from tests.chats import SYSTEM, assistant, small_talk, user
+from tests.serving import eventually
+
+FACT = [user("My dog is called Biscuit."), assistant("What a sweet name.")]
+
+
+def turns(send, first, last, **options):
+    for count in range(first, last):
+        yield send([SYSTEM, *small_talk(count), user("Go on.")], **options).json()
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_a_chat_that_fits_needs_no_plan_and_no_encoder(small, send):
+    before = psutil.Process(small.process.pid).children()
+    report = send([SYSTEM, *small_talk(2), user("Go on.")]).json()["clm"]
+    assert (report["history"], report["dropped_messages"]) == (None, 0)
+    assert psutil.Process(small.process.pid).children() == before
+
+
+def test_turns_between_cuts_hit_the_cache(send):
+    replies = list(turns(send, 20, 27, history="window"))
+    steady = [
+        later
+        for earlier, later in zip(replies, replies[1:], strict=False)
+        if earlier["clm"]["dropped_messages"] == later["clm"]["dropped_messages"] > 0
+    ]
+    assert len(steady) >= 4
+    assert all(reply["usage"]["prompt_tokens"] - cached(reply) < 40 for reply in steady)
+    assert all(r["clm"]["submitted_tokens"] > 320 > r["usage"]["total_tokens"] for r in replies)
+
+
+def test_a_cut_chat_is_answered_exactly_as_its_kept_messages_are(send):
+    messages = [SYSTEM, *small_talk(20), user("Go on.")]
+    cut = send(messages, history="window").json()
+    [[start, end]] = cut["clm"]["history"]["dropped"]
+    alone = send(messages[:start] + messages[end:], history="full", prefix_cache=False).json()
+    assert cut["choices"] == alone["choices"]
+    assert cut["usage"]["prompt_tokens"] == alone["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "history", "words"),
+    [
+        ([*small_talk(20), user("Go on.")], "full", "320 tokens"),
+        ([SYSTEM, *small_talk(3), user(" word" * 400)], "auto", "last question takes 40"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_sizes(send, messages, history, words):
+    error = send(messages, history=history).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert words in error["message"]
+
+
+def test_the_encoder_recalls_a_fact_that_shares_no_word_with_the_question(send, console):
+    messages = [SYSTEM, *FACT, *small_talk(20), user("我的狗叫什么？")]
+
+    def scored_by_encoder():
+        time.sleep(0.5)  # The encoder is niced, and would get no core beside constant requests.
+        reply = send(messages, fields={"max_tokens": 1}).json()
+        return reply["clm"]["history"]["scorer"] == "encoder" and reply
+
+    reply = eventually(scored_by_encoder, 600)
+    assert 1 in reply["clm"]["history"]["recalled"]
+    page = eventually(lambda: (got := console.get(f"/requests/{reply['id']}/")).is_success and got)
+    for words in ("Context plan", "Recalled for this question", "User: My dog is called Biscuit."):
+        assert words in page.text
+
+
+def test_shift_crosses_cuts_without_prefill_and_shares_nothing_approximate(send):
+    replies = list(turns(send, 12, 22, history="shift"))
+    cuts = [reply for reply in replies if (reply["clm"]["history"] or {}).get("shifted_tokens")]
+    assert len(cuts) >= 2
+    assert all(reply["clm"]["history"]["approximate"] for reply in cuts)
+    assert all(reply["usage"]["prompt_tokens"] - cached(reply) < 40 for reply in replies[1:])
+
+    again = [SYSTEM, *small_talk(21), user("Go on.")]
+    exact, cold = (
+        send(again, fields={"logprobs": True}, history="window", prefix_cache=cache).json()
+        for cache in (True, False)
+    )
+    first = [reply["choices"][0]["logprobs"]["content"][0]["logprob"] for reply in (exact, cold)]
+    assert first[0] == pytest.approx(first[1], abs=1e-3)
+
+
+def test_a_summary_is_written_in_advance_and_changes_only_at_a_cut(small, send, new_tenant):
+    _, key = new_tenant(history="window", summaries=True)
+    [before] = turns(send, 8, 9, key=key)
+    assert before["clm"]["dropped_messages"] == 0
+    eventually(lambda: small.rows("SELECT 1 FROM history_summary WHERE ready AND text != ''"))
+    first, second = turns(send, 14, 16, key=key)
+    assert first["clm"]["dropped_messages"] == second["clm"]["dropped_messages"] > 0
+    tokens = [reply["clm"]["history"]["tokens"] for reply in (first, second)]
+    assert tokens[0]["summary"] == tokens[1]["summary"] > 0
+    assert cached(second) > tokens[1]["pinned"] + tokens[1]["summary"]

@@ -1,0 +1,95 @@
+import asyncio
+import json
+from datetime import timedelta
+from io import StringIO
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.utils import timezone
+
+from clmsite.history import selectors, services
+from clmsite.history.embeddings import Embedder
+from clmsite.history.models import Session, Summary
+from clmsite.monitoring.retention import purge_expired_text
+from clmsite.tenants.services import create_tenant
+from tests.serving import MODEL, eventually
+
+
+@pytest.fixture
+def tenant(db):
+    return create_tenant("acme", store_text=True).pk
+
+
+def test_of_two_gateways_that_answered_the_same_history_only_the_first_keeps_its_turn(tenant):
+    read = None
+    for turn in ("[1]", "[2]"):
+        kept = services.add_turn(tenant, "s", read, "[]", turn)
+        with pytest.raises(services.SessionChangedError):
+            services.add_turn(tenant, "s", read, "[]", "[0]")
+        read = kept
+    assert selectors.stored_session(tenant, "s").messages == "[1,2]"
+
+
+def test_an_idle_session_expires_with_its_summaries(tenant):
+    for name in ("idle", "reused"):
+        services.add_turn(tenant, name, None, "[]", "[1]")
+    services.claim_summary(tenant, "idle", "key")
+    Session.objects.update(updated=timezone.now() - timedelta(hours=169))
+    assert selectors.stored_session(tenant, "idle") is None
+    services.add_turn(tenant, "reused", None, "[]", "[2]")
+    purge_expired_text()
+    assert [session.name for session in Session.objects.all()] == ["reused"]
+    assert selectors.stored_session(tenant, "reused").messages == "[2]"
+    assert not Summary.objects.exists()
+
+
+def test_a_summary_that_comes_late_waits_for_the_next_cut(tenant):
+    assert services.claim_summary(tenant, "", "first")
+    assert not services.claim_summary(tenant, "", "first")
+    assert services.settle_summary(tenant, "", "cut 1", ["first"]) == ""
+    services.finish_summary("first", "They met.")
+    assert services.settle_summary(tenant, "", "cut 1", ["first"]) == ""
+    assert services.settle_summary(tenant, "", "cut 2", ["second", "first"]) == "They met."
+
+
+def test_an_encoder_that_cannot_be_loaded_holds_no_request_up(tmp_path, caplog):
+    embedder = Embedder(str(tmp_path))
+    asyncio.run(embedder.embed_now("tenant", "Why?", seconds=600))
+    assert embedder.vectors("tenant", ["Because."], "Why?") is None
+    eventually(lambda: "BM25 alone" in caplog.text)
+
+
+@pytest.fixture
+def evaluate(settings, tmp_path):
+    settings.CLM = settings.CLM.model_copy(update={"encoder": "none", "model": MODEL})
+
+    def evaluate(text):
+        path, printed = tmp_path / "chats.jsonl", StringIO()
+        path.write_text(text)
+        call_command("history", "evaluate", str(path), "--keep", "0.2", "--json", stdout=printed)
+        return json.loads(printed.getvalue())
+
+    return evaluate
+
+
+def labelled(evidence):
+    texts = ["My locker is number 4417.", *["Lovely weather today."] * 20]
+    turns = [{"id": number, "speaker": "Ana", "text": text} for number, text in enumerate(texts)]
+    return json.dumps(
+        {"turns": turns, "questions": [{"question": "Locker?", "evidence": evidence}]}
+    )
+
+
+def test_evaluate_reports_the_share_of_evidence_kept(evaluate):
+    report = evaluate(f"\ufeff{labelled([0])}\r\n\r\n{labelled([0, 15])}")
+    assert (report["evidence_recall"], report["most_recent_recall"]) == (0.75, 0)
+    assert report["kept_share"] <= 0.2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("", "no question"), ("\n{", "Line 2"), ("{}", "`turns`"), (labelled([99]), "evidence 99")],
+)
+def test_evaluate_names_what_is_wrong_with_a_file(evaluate, text, words):
+    with pytest.raises(CommandError, match=words):
+        evaluate(text)
