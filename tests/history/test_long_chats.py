@@ -1,4 +1,5 @@
 import time
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -29,7 +30,7 @@ def test_turns_between_cuts_hit_the_cache(send):
     replies = list(turns(send, 20, 27, history="window"))
     steady = [
         later
-        for earlier, later in zip(replies, replies[1:], strict=False)
+        for earlier, later in pairwise(replies)
         if earlier["clm"]["dropped_messages"] == later["clm"]["dropped_messages"] > 0
     ]
     assert len(steady) >= 4
