@@ -99,7 +99,7 @@ class FleetDispatcher:
                 await client.delete(stream)  # That tells the workers to cancel its jobs.
 
     async def _read_replies(self, client: Client) -> NoReturn:
-        block_ms = int(connection.patience_seconds() * 1000 / 2)
+        block_ms = int(connection.heartbeat_seconds() * 1000)
         while True:
             for _, entries in await client.xread({self._reply_to: self._last_read}, block=block_ms):
                 self._last_read = entries[-1][0].decode()

@@ -138,7 +138,7 @@ class FleetWorker:
     async def _obey(self, client: Client) -> NoReturn:
         key = messages.orders_key(self._relay.life)
         while True:
-            if popped := await client.blpop([key], timeout=connection.patience_seconds() / 2):
+            if popped := await client.blpop([key], timeout=connection.heartbeat_seconds()):
                 match messages.orders.decode(popped[1]):
                     case messages.Cancel(job_id):
                         self._relay.cancel(job_id)
