@@ -57,7 +57,7 @@ def server(model: str, window: int) -> Iterator[Endpoint]:
             yield endpoint
 
 
-def await_embeddings(clm: Endpoint, messages: Messages, **options: Any) -> None:
+def await_embeddings(clm: Endpoint, messages: Messages, /, **options: Any) -> None:
     """A chat that grew turn by turn would have them already."""
     for _ in range(300):
         plan = clm.chat(messages, **options)["clm"]["history"]
@@ -71,7 +71,7 @@ def cache(model: str, exchanges: Exchanges, mode: str) -> dict[str, float]:
     """200 turns, each after the model's own replies."""
     with server(model, WINDOW) as clm:
         turns = [said for said, _ in exchanges[:200]]
-        responses = clm.converse(SYSTEM["content"], turns, max_tokens=24, clm={"history": mode})
+        responses = clm.converse(SYSTEM["content"], turns, max_tokens=16, clm={"history": mode})
     past = [response for response in responses if response["clm"]["dropped_messages"]]
     return {
         "answered": len(responses),
@@ -127,7 +127,7 @@ def reuse(model: str, exchanges: Exchanges, mode: str) -> dict[str, float]:
     }
 
 
-def facts(model: str, exchanges: Exchanges, mode: str, chats: int = 10) -> dict[str, float]:
+def facts(model: str, exchanges: Exchanges, mode: str, chats: int = 6) -> dict[str, float]:
     """Ten facts among a chat's first 20 exchanges, each asked for after 45."""
     right, tokens = [], []
     with server(model, 2 * WINDOW if mode == "full" else WINDOW) as clm:
@@ -137,7 +137,7 @@ def facts(model: str, exchanges: Exchanges, mode: str, chats: int = 10) -> dict[
             for statement, question, answers in FACTS:
                 asked.append((question, draw.choice(answers.split())))
                 chat.insert(draw.randrange(10), (statement.format(asked[-1][1]), "Noted."))
-            options = {"max_tokens": 24, "clm": {"history": mode}}
+            options = {"max_tokens": 20, "clm": {"history": mode}}
             await_embeddings(clm, history(chat, "Thank you."), **options)
             for question, answer in asked:
                 response = clm.chat(history(chat, question), **options)

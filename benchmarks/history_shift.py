@@ -1,6 +1,6 @@
 """Perplexity of a long text through a sliding window, with exact cuts and with shifted KV.
 
-python benchmarks/history_shift.py TEXT_FILE [--cuts 8] [--window 1024]
+python benchmarks/history_shift.py TEXT_FILE [--cuts 5] [--window 1024]
 """
 
 import argparse
@@ -46,7 +46,7 @@ def compute(backend: Backend, cache: KVCache, salt: str, tokens: list[int], scor
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--cuts", type=int, default=8)
+    parser.add_argument("--cuts", type=int, default=5)
     parser.add_argument("--window", type=int, default=1024)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()

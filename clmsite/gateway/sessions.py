@@ -73,8 +73,8 @@ async def begin_turn(exchange: Exchange, chat: ChatRequest, name: str) -> list[C
 
 
 async def describe(caller: Caller, name: str) -> dict[str, Any]:
-    found = _NAME.fullmatch(name) and await _query(selectors.stored_session, caller.tenant_id, name)
-    if not found:
+    found = await _query(selectors.stored_session, caller.tenant_id, _in_url(name))
+    if found is None:
         raise _not_found(name)
     session = found.session
     return {
@@ -87,11 +87,15 @@ async def describe(caller: Caller, name: str) -> dict[str, Any]:
 
 
 async def delete(caller: Caller, name: str) -> dict[str, Any]:
-    if not (
-        _NAME.fullmatch(name) and await _query(services.delete_session, caller.tenant_id, name)
-    ):
+    if not await _query(services.delete_session, caller.tenant_id, _in_url(name)):
         raise _not_found(name)
     return {"id": name, "object": "session.deleted", "deleted": True}
+
+
+def _in_url(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise _not_found(name)
+    return name
 
 
 def _check(caller: Caller, chat: ChatRequest, name: str) -> None:

@@ -76,13 +76,13 @@ def test_the_encoder_recalls_a_fact_that_shares_no_word_with_the_question(send, 
 
 
 def test_shift_crosses_cuts_without_prefill_and_shares_nothing_approximate(send):
-    replies = list(turns(send, 12, 22, history="shift"))
+    replies = list(turns(send, 12, 25, history="shift"))
     cuts = [reply for reply in replies if (reply["clm"]["history"] or {}).get("shifted_tokens")]
     assert len(cuts) >= 2
     assert all(reply["clm"]["history"]["approximate"] for reply in cuts)
     assert all(reply["usage"]["prompt_tokens"] - cached(reply) < 40 for reply in replies[1:])
 
-    again = [SYSTEM, *small_talk(21), user("Go on.")]
+    again = [SYSTEM, *small_talk(24), user("Go on.")]
     exact, cold = (
         send(again, fields={"logprobs": True}, history="window", prefix_cache=cache).json()
         for cache in (True, False)

@@ -78,6 +78,12 @@ def test_a_turn_does_not_bring_back_a_session_deleted_meanwhile(small, send, htt
     assert http.get(f"/v1/sessions/{name}").status_code == 404
 
 
+def test_a_session_outlives_the_process_that_took_it(small, send, name):
+    send("Hello.", session=name)
+    read = "from clmsite.history.selectors import stored_session as s; print(s(1, %r).messages)"
+    assert json.loads(small.python(read % name))[0] == user("Hello.")
+
+
 def test_a_session_belongs_to_its_tenant_and_goes_with_its_text(small, send, console, new_tenant):
     slug, key = new_tenant()
     send("Hello.", key=key, session="mine")
