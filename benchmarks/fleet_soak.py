@@ -71,6 +71,8 @@ class Clients:
 def disturb(fleet, name, how):
     """Suspends the engine until a request is waiting for it, so that the fault hits one."""
     worker = fleet.workers[name]
+    worker.wait_until_ready()
+    eventually(lambda: fleet.announcement(name).status.state == "ready")
     relay, engine = worker.family()
     engine.suspend()
     give_up = time.monotonic() + 10
