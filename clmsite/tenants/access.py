@@ -74,8 +74,9 @@ async def authenticate(token: str) -> Caller | None:
         return caller
     look_up = asyncio.ensure_future(sync_to_async(_look_up)(digest))
     look_up.add_done_callback(lambda done: done.cancelled() or done.exception())
+    patience = KNOWN_KEY_WAIT_SECONDS if caller else None
     try:
-        caller = await asyncio.wait_for(asyncio.shield(look_up), caller and KNOWN_KEY_WAIT_SECONDS)
+        caller = await asyncio.wait_for(asyncio.shield(look_up), patience)
     except (DatabaseFailure, TimeoutError) as error:
         if caller is None:
             raise
