@@ -5,6 +5,7 @@ python benchmarks/history.py DATA_FOLDER {cache,length,reuse,facts} [--modes aut
 
 import argparse
 import json
+import os
 import random
 import tempfile
 import time
@@ -61,7 +62,7 @@ def await_embeddings(clm: Endpoint, messages: Messages, /, **options: Any) -> No
     """A chat that grew turn by turn would have them already."""
     for _ in range(300):
         plan = clm.chat(messages, **options)["clm"]["history"]
-        if not plan or plan["scorer"] != "bm25":
+        if not plan or plan["scorer"] != "bm25" or os.environ.get("CLM_ENCODER") == "none":
             return
         time.sleep(1)
     raise SystemExit("The encoder did not catch up.")
@@ -109,12 +110,12 @@ def length(model: str, exchanges: Exchanges, mode: str) -> dict[str, Any]:
     }
 
 
-def reuse(model: str, exchanges: Exchanges, mode: str) -> dict[str, float]:
-    """Two turns of a chat of about 6,000 tokens, with the cache and without."""
+def reuse(model: str, exchanges: Exchanges, mode: str, turns: int = 1) -> dict[str, float]:
+    """The next turn of a chat of about 6,000 tokens, with the cache and without."""
     seconds: dict[bool, list[float]] = {True: [], False: []}
     with server(model, 8192) as clm:
         clm.chat(history(exchanges[:160], exchanges[160][0]), max_tokens=1)
-        for now in (161, 162):
+        for now in range(161, 161 + turns):
             for keep, times in seconds.items():
                 options = {"clm": {"history": mode, "prefix_cache": keep}, "ignore_eos": True}
                 messages = history(exchanges[:now], exchanges[now][0])
