@@ -12,7 +12,7 @@ FACT = [user("My dog is called Biscuit."), assistant("What a sweet name.")]
 
 def turns(send, first, last, **options):
     for count in range(first, last):
-        yield send([SYSTEM, *small_talk(count), user("Go on.")], **options).json()
+        yield send([SYSTEM, *small_talk(count + 1)[:-1]], **options).json()
 
 
 def cached(reply):
@@ -63,13 +63,13 @@ def test_what_cannot_fit_is_refused_with_the_sizes(send, messages, history, word
 def test_the_encoder_recalls_a_fact_that_shares_no_word_with_the_question(send, console):
     messages = [SYSTEM, *FACT, *small_talk(20), user("我的狗叫什么？")]
 
-    def scored_by_encoder():
+    def recalled():
         time.sleep(0.5)  # The encoder is niced, and would get no core beside constant requests.
         reply = send(messages, fields={"max_tokens": 1}).json()
-        return reply["clm"]["history"]["scorer"] == "encoder" and reply
+        return 1 in reply["clm"]["history"]["recalled"] and reply
 
-    reply = eventually(scored_by_encoder, 600)
-    assert 1 in reply["clm"]["history"]["recalled"]
+    reply = eventually(recalled, 600)
+    assert reply["clm"]["history"]["scorer"] == "encoder"
     page = eventually(lambda: (got := console.get(f"/requests/{reply['id']}/")).is_success and got)
     for words in ("Context plan", "Recalled for this question", "User: My dog is called Biscuit."):
         assert words in page.text
@@ -80,7 +80,8 @@ def test_shift_crosses_cuts_without_prefill_and_shares_nothing_approximate(send)
     cuts = [reply for reply in replies if (reply["clm"]["history"] or {}).get("shifted_tokens")]
     assert len(cuts) >= 2
     assert all(reply["clm"]["history"]["approximate"] for reply in cuts)
-    assert all(reply["usage"]["prompt_tokens"] - cached(reply) < 40 for reply in replies[1:])
+    computed = [reply["usage"]["prompt_tokens"] - cached(reply) for reply in replies[1:]]
+    assert max(computed) < 40, computed
 
     again = [SYSTEM, *small_talk(24), user("Go on.")]
     exact, cold = (
