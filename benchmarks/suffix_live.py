@@ -66,13 +66,13 @@ class Trial:
             tally["spliced"] += reused["clm"]["spliced_tokens"]
 
     def table(self) -> Iterator[str]:
-        yield "| work | off, tokens/s | on | ratio | tokens per pass | same replies | spliced tokens |"
+        yield "| work | off, tokens/s | on | ratio | tokens per pass | same replies | spliced |"
         for name, tally in self.tallies.items():
             off, on = (tally[f"{m} tokens"] / tally[f"{m} s"] for m in ("off", name.split()[-1]))
             yield (
                 f"| {name} | {off:.0f} | {on:.0f} | {on / off:.2f} "
-                f"| {tally['tokens'] / tally['passes']:.2f} | {tally['same']} of {tally['replies']} "
-                f"| {tally['spliced']} |"
+                f"| {tally['tokens'] / tally['passes']:.2f} "
+                f"| {tally['same']} of {tally['replies']} | {tally['spliced']} |"
             )
 
 
