@@ -13,7 +13,7 @@ MAX_TOOLS = 512
 Json = dict[str, Any]
 
 # Templates put a name between quotes as it is.
-_NAME = re.compile(r'[^"\\\x00-\x1f]{1,128}')
+_NAME = re.compile(r'[^"\\\x00-\x1f\x7f]{1,128}')
 _FIELDS = {"description": (str, "a string"), "parameters": (dict, "an object")}
 
 
@@ -92,7 +92,8 @@ def _plain_tool(tool: Json, param: str) -> Json:
         raise InvalidRequestError(f"`{param}` must be an object.", param)
     if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
         raise InvalidRequestError(
-            f"`{param}.name` must be 1 to 128 characters, with no quote, backslash or line break.",
+            f"`{param}.name` must be 1 to 128 characters, "
+            "with no quote, backslash or control character.",
             f"{param}.name",
         )
     function = {key: value for key, value in function.items() if value is not None}

@@ -134,6 +134,7 @@ UNSUPPORTED = {"type": "object", "not": {}}
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tools": [tool('a"b')]}, "tools[0].function.name"),
+        ({"tools": [tool("a\x7f")], "tool_choice": "required"}, "tools[0].function.name"),
         ({"tools": [tool(), tool()]}, "tools[1].function.name"),
         ({"tools": [tool(parameters="city")]}, "tools[0].function.parameters"),
         ({"tools": [tool(f"t{at}") for at in range(513)]}, "tools"),
