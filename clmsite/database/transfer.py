@@ -14,6 +14,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import Model
 
 from clmsite.console.models import User
+from clmsite.database.nul import without_nul
 from clmsite.tenants.models import Tenant
 
 _SOURCE = "sqlite"
@@ -80,19 +81,7 @@ def _copy(model: type[Model], cursor: Any) -> int:
     count = 0
     with cursor.copy(f"COPY {quote(model._meta.db_table)} ({columns}) FROM STDIN") as copy:
         for row in rows.iterator():
-            values = zip(fields, map(_without_nul, row), strict=True)
+            values = zip(fields, map(without_nul, row), strict=True)
             copy.write_row([field.get_db_prep_save(value, connection) for field, value in values])
             count += 1
     return count
-
-
-def _without_nul(value: Any) -> Any:
-    """PostgreSQL stores no NUL in text or JSON."""
-    match value:
-        case str():
-            return value.replace("\0", "\ufffd")
-        case list():
-            return [_without_nul(item) for item in value]
-        case dict():
-            return {_without_nul(key): _without_nul(item) for key, item in value.items()}
-    return value

@@ -9,6 +9,7 @@ from collections import deque
 from django.db import DataError, IntegrityError, connection, transaction
 from django.db import Error as DatabaseFailure
 
+from clmsite.database.nul import without_nul
 from clmsite.monitoring.models import RequestRecord
 from clmsite.tenants.models import Tenant
 
@@ -19,7 +20,7 @@ GATHER_SECONDS = 0.1
 RETRY_SECONDS = 2.0
 MAX_PENDING = 50_000
 MAX_PENDING_WITH_TEXT = 2_000
-# What one record can cause, such as a NUL in PostgreSQL's JSON. Trying again would not help.
+# What one record can cause, such as a NUL in PostgreSQL. Trying it again as it is would not help.
 _RECORD_FAULTS = (DataError, IntegrityError, OverflowError, TypeError, ValueError)
 
 
@@ -81,6 +82,8 @@ def _write(batch: list[RequestRecord]) -> None:
     if _insert(batch):
         return
     for record in batch:
+        for field in ("error", "messages", "replies"):
+            setattr(record, field, without_nul(getattr(record, field)))
         if not _insert([record]):
             record.drop_text()
             if not _insert([record]):

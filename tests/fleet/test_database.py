@@ -1,4 +1,4 @@
-"""The move from SQLite to PostgreSQL, as docs/deployment.md gives it."""
+"""The move from SQLite to PostgreSQL, and where the two differ."""
 
 import json
 
@@ -46,3 +46,21 @@ def test_every_row_moves_to_postgresql_unchanged_and_only_into_an_empty_database
     assert json.loads(moved.stdout)["rows"]["monitoring_requestrecord"] == 3
     assert shell(DUMP + USE, postgres) == before
     assert "in use" in fleet.run("database", "import", **postgres).stderr
+
+
+def test_a_nul_costs_neither_a_record_nor_its_text(fleet, pair, ask):
+    assert fleet.record(ask("a\0b").id)["messages"] == [{"role": "user", "content": "a\ufffdb"}]
+    with fleet.web.http() as http:
+        chat = {"model": "a\0b", "messages": [{"role": "user", "content": "Hello"}]}
+        refusal = http.post("/v1/chat/completions", json=chat)
+    assert "`a\ufffdb` is not served" in fleet.record(refusal.headers["X-Request-ID"])["error"]
+
+
+def test_the_console_refuses_a_nul_in_a_name_that_it_looks_up(console):
+    responses = [
+        console.get("/requests/%00/"),
+        console.get("/keys/?tenant=%00"),
+        console.post("/playground/chat/?tenant=%00", json={}),
+        console.post("/api/keys/", json={"tenant": "\0", "name": "test"}),
+    ]
+    assert [response.status_code for response in responses] == [400] * 4
