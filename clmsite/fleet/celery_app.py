@@ -1,6 +1,7 @@
 """The Celery application, and its consumer as `clm worker` and `clm jobs` run it."""
 
 import logging
+import ssl
 import threading
 from typing import Any
 
@@ -14,10 +15,13 @@ from clmsite.fleet.connection import heartbeat_seconds, patience_seconds
 from clmsite.fleet.messages import KEY_SECONDS
 
 CHAT_TASK = "clm.chat"
+_USES_TLS = (settings.CLM.redis_url or "").startswith("rediss:")
 
 # Without Django's fix-up, which would touch the database around each task.
 app = Celery("clm", broker=settings.CLM.redis_url, fixups=[])
 app.conf.update(
+    # Kombu would accept any certificate. Options in the URL take the place of this one.
+    broker_use_ssl=_USES_TLS and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
     accept_content=["json"],
     task_serializer="json",
     task_ignore_result=True,

@@ -47,3 +47,10 @@ def test_a_single_machine_loads_neither_celery_nor_redis(tmp_path):
     code = f"import django; django.setup()\n{code}"
     env = environment(data_dir=tmp_path) | {"DJANGO_SETTINGS_MODULE": "clmsite.settings"}
     assert subprocess.check_output(["python", "-c", code], env=env, text=True) == "set()\n"
+
+
+def test_celery_checks_the_certificate_of_a_redis_with_tls(tmp_path):
+    code = "from clmsite.fleet.celery_app import app; print(app.connection_for_write().ssl)"
+    env = environment(data_dir=tmp_path, redis_url="rediss://127.0.0.1:1/0")
+    env["DJANGO_SETTINGS_MODULE"] = "clmsite.settings"
+    assert "CERT_REQUIRED" in subprocess.check_output(["python", "-c", code], env=env, text=True)
