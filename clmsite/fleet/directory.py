@@ -18,7 +18,7 @@ from clmsite.workers.interface import ServedModel, WorkerStatus
 logger = logging.getLogger(__name__)
 
 FORGET_SECONDS = 600
-"""How long a lost worker stays on the list."""
+"""How long a lost worker stays on the list, and a model without workers is expected back."""
 
 
 @dataclass(eq=False)
@@ -65,12 +65,14 @@ def status_at(now: float, announcement: Announcement) -> WorkerStatus:
 
 
 class Directory:
-    """Changes on the event loop. `statuses` and `models` are replaced whole, for other threads."""
+    """Changes on the event loop. What other threads read is replaced whole."""
 
     def __init__(self, default_model: str) -> None:
         self.members: dict[str, Member] = {}
         self.statuses: list[WorkerStatus] = []
         self.models: list[ServedModel] = []
+        self.last_served: dict[str, float] = {}
+        """By model id. It outlasts the announcements, which go with their worker or with Redis."""
         self._default_model = default_model
         self._formats: dict[str, _Format] = {}
 
@@ -144,6 +146,9 @@ class Directory:
                 info, known = min(infos, key=lambda info: info.window), self._formats[model]
                 models.append(ServedModel(info, known.prompts, known.loaded_at))
         self.models = models
+        now = time.monotonic()
+        recent = {model: at for model, at in self.last_served.items() if now - at < FORGET_SECONDS}
+        self.last_served = recent | {model.info.model: now for model in models}
 
     async def _read_prefixes(self, client: Client) -> None:
         streams = {

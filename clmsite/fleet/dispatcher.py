@@ -46,6 +46,9 @@ class FleetDispatcher:
     def models(self) -> list[ServedModel]:
         return self.directory.models
 
+    def recent_models(self) -> list[str]:
+        return list(self.directory.last_served)
+
     def statuses(self) -> list[WorkerStatus]:
         return self.directory.statuses
 

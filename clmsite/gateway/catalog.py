@@ -5,7 +5,7 @@ from typing import Any
 
 from clmsite.gateway.errors import ApiError, no_worker
 from clmsite.workers.interface import ServedModel
-from clmsite.workers.selectors import served_models, worker_statuses
+from clmsite.workers.selectors import recent_models, served_models, worker_statuses
 
 
 def available() -> list[ServedModel]:
@@ -19,7 +19,7 @@ def find(name: str | None) -> ServedModel:
     models = {model.info.model: model for model in available()}
     # A model whose workers are all away is neither unknown nor replaced by another.
     known = [*(worker.info.model for worker in worker_statuses() if worker.info), *models]
-    for model_id in known:
+    for model_id in [*known, *recent_models()]:
         folded = model_id.casefold()
         if not name or name.casefold() in (folded, PurePath(folded).name):
             if model_id not in models:

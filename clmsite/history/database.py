@@ -16,6 +16,8 @@ _threads = ThreadPoolExecutor(max_workers=4, thread_name_prefix="history")
 
 async def query(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     def run() -> T:
+        if connection.connection and not connection.is_usable():
+            connection.close()  # The database has restarted since this thread's last query.
         try:
             return work(*args, **kwargs)
         except DatabaseFailure:

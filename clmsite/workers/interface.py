@@ -47,6 +47,9 @@ class Dispatcher(Protocol):
     def models(self) -> list[ServedModel]:
         """The models that can answer now."""
 
+    def recent_models(self) -> list[str]:
+        """The ids of models that were served a short while ago, and may soon be back."""
+
     def statuses(self) -> list[WorkerStatus]: ...
 
     def submit(

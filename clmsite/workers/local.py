@@ -60,6 +60,9 @@ class LocalWorker:
     def models(self) -> list[ServedModel]:
         return [self._model] if self._model and self._status.state == "ready" else []
 
+    def recent_models(self) -> list[str]:
+        return [self._model.info.model] if self._model else []
+
     def statuses(self) -> list[WorkerStatus]:
         return [replace(self._status, tokens_per_second=self._throughput.per_second())]
 

@@ -11,3 +11,8 @@ def worker_statuses() -> list[WorkerStatus]:
 def served_models() -> list[ServedModel]:
     dispatcher = registry.current()
     return dispatcher.models() if dispatcher else []
+
+
+def recent_models() -> list[str]:
+    dispatcher = registry.current()
+    return dispatcher.recent_models() if dispatcher else []

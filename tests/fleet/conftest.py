@@ -61,8 +61,9 @@ def pair(fleet, workers):
         worker.wait_until_ready()
     eventually(lambda: all(workers("ready").get(name) for name in fleet.workers))
     eventually(lambda: not any(workers("running").values()))
-    with fleet.web.http() as http:
-        eventually(lambda: http.get("/v1/models/tiny").is_success)
+    for gateway in (fleet.web, fleet.hasty):
+        with gateway.http() as http:
+            eventually(lambda: http.get("/v1/models/tiny").is_success)
     return fleet.workers
 
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.fleet.rig import approve, frozen
-from tests.serving import eventually
+from tests.serving import MODEL, eventually
 
 LONG = {"max_tokens": 300, "frequency_penalty": 0.5, "stop": ["never in this reply"], "n": 2}
 PHRASE = " yes" * 8
@@ -21,9 +21,10 @@ def texts(chunks):
 
 def interrupted_stream(fleet, ask, name, **options):
     """A stream that has begun on a worker whose engine is now suspended, and its first chunk."""
+    engine = fleet.workers[name].family()[1]  # Found beforehand: the reply is soon complete.
     stream = ask(stream=True, stream_options={"include_usage": True}, **LONG | options)
     first = next(stream)
-    fleet.workers[name].family()[1].suspend()
+    engine.suspend()
     return stream, first
 
 
@@ -74,7 +75,7 @@ def test_a_restart_of_redis_gives_quick_503s_and_then_all_recovers(fleet, pair, 
 
 
 def test_known_keys_chat_without_the_database_and_are_logged_afterwards(fleet, pair, ask, console):
-    ask()
+    ask(clm={"session": "outage"})
     fleet.postgres.stop()
     try:
         replies = [ask()]
@@ -84,6 +85,7 @@ def test_known_keys_chat_without_the_database_and_are_logged_afterwards(fleet, p
             ask(via=fleet.web.client("a-key-not-seen-before"))
     finally:
         fleet.postgres.start()
+    ask("Go on.", clm={"session": "outage"})
     assert [fleet.record(reply.id)["status"] for reply in replies] == ["ok", "ok"]
     # Beat and the jobs worker have outlasted both outages.
     last = fleet.record(replies[-1].id)["id"]
@@ -142,6 +144,15 @@ def test_after_sigterm_running_replies_finish_and_new_ones_go_elsewhere(fleet, p
     assert pair[name].popen.wait(60) == 0
     assert "Traceback" not in pair[name].output
     eventually(lambda: name not in workers("ready"))
+
+
+def test_a_model_whose_last_worker_has_left_is_unavailable_and_not_unknown(fleet, pair, workers):
+    with fleet.web.http() as http:
+        eventually(lambda: http.get(f"/v1/models/{MODEL}").is_success)
+        fleet.real.popen.terminate()
+        eventually(lambda: workers("ready").keys() == pair.keys())
+        assert http.get(f"/v1/models/{MODEL}").status_code == 503
+        assert http.get("/v1/models/never-served").status_code == 404
 
 
 def test_a_request_whose_worker_is_killed_before_the_first_token_is_answered(fleet, pair, ask):
