@@ -44,10 +44,15 @@ class RequestRecord(models.Model):
     error = models.TextField(blank=True)
     finish_reason = models.CharField(max_length=32, blank=True)
     streamed = models.BooleanField(default=False)
+    priority = models.CharField(max_length=16, default="interactive")
+    template = models.CharField(max_length=128, blank=True)
+    # "experiment/arm", for a request that takes part in one.
+    arm = models.CharField(max_length=160, blank=True)
 
     submitted_tokens = models.PositiveIntegerField(default=0)
     prompt_tokens = models.PositiveIntegerField(default=0)
     cached_tokens = models.PositiveIntegerField(default=0)
+    cache_write_tokens = models.PositiveIntegerField(default=0)
     completion_tokens = models.PositiveIntegerField(default=0)
     forward_passes = models.PositiveIntegerField(default=0)
     miss_reason = models.CharField(max_length=64, blank=True)
@@ -56,7 +61,11 @@ class RequestRecord(models.Model):
     total_ms = models.FloatField(default=0.0)
     # Milliseconds by stage, such as {"tokenize": 1.2, "queue": 0.1, "prefill": 40, "decode": 310}.
     timings_ms = models.JSONField(default=dict)
-    # {"drafts": {source: DraftTally}, "patterns": {id: PatternTally}, "spliced_tokens": n}
+    # {"L1": {"outcome": "hit", "miss" or "skip", "ms": 0.1}, ...}, for the layers that applied.
+    layers = models.JSONField(default=dict)
+    # "drafts": {source: DraftTally}, "patterns": {id: PatternTally}, "spliced_tokens": n,
+    # "history": the plan, "tiers": {tier: tokens loaded}, "contexts": [{"id", "tokens", ...}],
+    # "removed": {"history", "template" or "retrieval": submitted tokens that the model did not see}
     reuse = models.JSONField(default=dict)
 
     policy_version = models.PositiveIntegerField(default=1)

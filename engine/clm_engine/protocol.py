@@ -53,6 +53,18 @@ class SuffixOptions:
     """Also draft from, and add to, the recent replies of this tenant and salt."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    writes: bool = True
+    """When false, the request reads the prefix cache and adds nothing to it."""
+    ttl: float | None = None
+    """Seconds for which its prefix may be kept. A hit renews them."""
+    heat_decay: float | None = None
+    """Seconds in which this use of its prefix fades to 1/e. By default, the engine's choice."""
+    routing_key: str = ""
+    """Requests with the same key go to the same worker, unless it is busy."""
+
+
 @dataclass(frozen=True)
 class Logprob:
     token_id: int
@@ -105,6 +117,7 @@ class Request:
     cache_salt: str = ""
     prefix_cache: bool = True
     """When false, the request neither reads nor writes the prefix cache."""
+    caching: CacheOptions = field(default_factory=CacheOptions)
     suffix: SuffixOptions = field(default_factory=SuffixOptions)
     shift: Shift | None = None
     priority: Priority = "interactive"
@@ -151,11 +164,17 @@ class Finish:
     error: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    loaded_tokens: dict[str, int] = field(default_factory=dict)
+    """The cached tokens that came from below the pool, by tier: `host`, `disk` or `redis`."""
+    cache_write_tokens: int = 0
+    """Prompt tokens that it added to the cache."""
     completion_tokens: int = 0
     forward_passes: int = 0
     """Those that produced output tokens."""
     preemptions: int = 0
     queue_ms: float = 0.0
+    load_ms: float = 0.0
+    """Bringing its prefix from a tier into the pool."""
     prefill_ms: float = 0.0
     decode_ms: float = 0.0
     drafts: dict[str, DraftTally] = field(default_factory=dict)
@@ -237,8 +256,42 @@ class Whitelist:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Hold:
+    """A prefix that stays in some tier, whatever its heat."""
+
+    id: str
+    """Other tokens need another id."""
+    model: str
+    tenant: str
+    cache_salt: str = ""
+    tokens: tuple[int, ...]
+    expires: float | None = None
+    """Unix time."""
+    pinned: bool = False
+    """It also stays in the pool, and a starting worker loads it before it takes traffic."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Purge:
+    """An order to remove KV from every tier, except what a hold needs."""
+
+    id: str
+    issued: float
+    """Unix time. KV that is computed later stays."""
+    tenant: str
+    cache_salt: str | None = None
+    """None for every salt."""
+    tokens: tuple[int, ...] = ()
+    """This prefix goes, with everything that continues it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """What a worker must know that outlives a request."""
 
     whitelists: dict[str, Whitelist] = field(default_factory=dict)
     """By tenant."""
+    holds: tuple[Hold, ...] = ()
+    purges: tuple[Purge, ...] = ()
+    weights: dict[str, float] = field(default_factory=dict)
+    """By tenant, its claim on the pool beside the others'. The default is 1."""
