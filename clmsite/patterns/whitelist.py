@@ -10,7 +10,6 @@ from django.db.models import Max, OuterRef, Subquery
 from clm_engine import protocol
 from clmsite.patterns.models import ENGINE_FIELDS, Change, Pattern, Status, Version, values_of
 from clmsite.tenants.models import Tenant
-from clmsite.workers import manifest
 
 MAX_PATTERNS = 10_000
 MAX_CHARS = 1_000_000
@@ -119,8 +118,3 @@ def _manifest(versions: tuple[tuple[str, int], ...]) -> protocol.Manifest:
 def _whitelist(cache_identity: str, number: int) -> protocol.Whitelist:
     version = Version.objects.filter(tenant__cache_identity=cache_identity, number=number).first()
     return protocol.Whitelist(version=number, patterns=for_engine(rows_of(version)))
-
-
-def deliver() -> None:
-    """Give the workers the current whitelists, whichever process published them."""
-    manifest.publish(current_manifest())

@@ -10,7 +10,8 @@ from django.db import InterfaceError, OperationalError, connection
 
 from clmsite.jobs.local import run_waiting
 from clmsite.monitoring.retention import purge_expired_text
-from clmsite.patterns import learning, rollups, watching, whitelist
+from clmsite.patterns import learning, rollups, watching
+from clmsite.workers import manifest
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class PeriodicJob:
 
 JOBS = [
     PeriodicJob(purge_expired_text, pause_seconds=600),
-    PeriodicJob(whitelist.deliver, pause_seconds=1, in_each_server=True),
+    PeriodicJob(manifest.deliver, pause_seconds=1, in_each_server=True),
     PeriodicJob(watching.check_files, pause_seconds=1),
     PeriodicJob(rollups.roll_up, pause_seconds=5),
     PeriodicJob(learning.learn_if_missing, pause_seconds=300),
