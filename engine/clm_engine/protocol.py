@@ -219,6 +219,26 @@ class EngineInfo:
     window: int
     vocab_size: int
     pool_tokens: int
+    kv_bytes_per_token: int = 0
+    tier_tokens: dict[str, int] = field(default_factory=dict)
+    """What each tier below the pool has room for: `host`, `disk` or `redis`."""
+    hold_tokens: int = 0
+    """How many tokens can be promised to holds, each rounded up to whole pages."""
+    pin_tokens: int = 0
+    """How many of those can be pinned."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoldStatus:
+    state: Literal["warming", "safe", "refused"]
+    """`safe` once a tier has it, and the pool too if it is pinned."""
+    tokens: int
+    ready_tokens: int
+    """Computed or found so far."""
+    tier: str = ""
+    """Where a safe hold is kept. It is `pool` for a worker that has no other tier."""
+    error: str = ""
+    """Why it is refused, or cannot be stored for now."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,6 +254,10 @@ class EngineStats:
     computed_tokens: int
     generated_tokens: int
     preemptions: int
+    tier_tokens: dict[str, int] = field(default_factory=dict)
+    """What each tier below the pool holds."""
+    holds: dict[str, HoldStatus] = field(default_factory=dict)
+    """By id, the manifest's holds for this model that have not expired."""
 
 
 @dataclass(frozen=True, kw_only=True)
