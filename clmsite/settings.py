@@ -26,6 +26,7 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = CLM.max_body_bytes
 
 INSTALLED_APPS = [
     "clmsite.console",
+    "clmsite.costs",
     "clmsite.database",
     "clmsite.gateway",
     "clmsite.history",

@@ -1,0 +1,1 @@
+"""What prompts cost with and without the cache, at prices that the operator sets."""
