@@ -45,6 +45,13 @@ class Tenant(models.Model):
         validators=[MinValueValidator(1), MaxValueValidator(36_500)],
         help_text="Older text is erased.",
     )
+    context_tokens = models.PositiveIntegerField(
+        "tokens in named contexts",
+        null=True,
+        blank=True,
+        validators=[MaxValueValidator(2_000_000_000)],
+        help_text="The most that are kept warm at once. Empty for as many as the workers can.",
+    )
     allow_overrides = models.BooleanField(
         "let requests override the policy",
         default=False,
@@ -88,6 +95,8 @@ class ApiKey(models.Model):
     created = models.DateTimeField(auto_now_add=True)
     last_used = models.DateTimeField(null=True, editable=False)
     revoked = models.DateTimeField(null=True, editable=False)
+    # The ids of the only named contexts that it may use. Null for all of its tenant's.
+    contexts = models.JSONField(null=True, editable=False)
 
     class Meta:
         ordering = ["-id"]

@@ -1,0 +1,1 @@
+"""Named contexts: documents that stay warm, and that a chat names in place of sending them."""
