@@ -58,6 +58,7 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "servestatic.middleware.ServeStaticMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
+    "clmsite.console.languages.LanguageMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
@@ -107,11 +108,17 @@ TEMPLATES = [
             "builtins": [
                 "clmsite.console.templatetags.console",
                 "django.contrib.humanize.templatetags.humanize",
+                "django.templatetags.i18n",
                 "django.templatetags.static",
             ],
         },
     }
 ]
+LANGUAGE_CODE = "en"
+LANGUAGES = [("en", "English"), ("zh-hans", "简体中文")]
+LANGUAGE_COOKIE_NAME = "clm_language"
+LANGUAGE_COOKIE_AGE = 365 * 86400
+FORMAT_MODULE_PATH = "clmsite.console.formats"
 FORM_RENDERER = "clmsite.console.rendering.ConsoleRenderer"
 STATIC_URL = "/static/"
 STATICFILES_DIRS = [

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+from django.utils import translation
 
 from tests.serving import Server
 
@@ -19,3 +20,9 @@ def server(tmp_path_factory):
         metrics_token="metrics-token-for-tests",
     ) as started:
         yield started.wait_until_ready()
+
+
+@pytest.fixture(autouse=True)
+def _english():
+    """A request's language stays active in the thread that served it."""
+    translation.deactivate()

@@ -1,4 +1,7 @@
-"""The console's sidebar. An app adds its pages here."""
+"""The console's sidebar. An app adds its pages here.
+
+Monitor shows what happened, Reuse holds what requests can share, and Try sends traffic of its own.
+"""
 
 from dataclasses import dataclass
 
@@ -8,6 +11,7 @@ from clmsite.console.models import Role
 @dataclass(frozen=True)
 class NavItem:
     label: str
+    """In English. The console's catalogue has its translation."""
     route: str
     """A URL name. The item is marked as current on every page of that name's namespace."""
     icon: str
@@ -15,14 +19,22 @@ class NavItem:
     role: Role = Role.VIEWER
 
 
-NAVIGATION = [
-    NavItem("Overview", "home", "home"),
-    NavItem("Requests", "requests:list", "list-details"),
-    NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),
-    NavItem("Patterns", "patterns:home", "quote"),
-    NavItem("Workers", "workers:list", "cpu"),
-    NavItem("Jobs", "jobs:list", "clock"),
-    NavItem("Tenants", "tenants:list", "building"),
-    NavItem("API keys", "keys:list", "key", Role.ADMIN),
-    NavItem("Users", "users:list", "users", Role.ADMIN),
-]
+NAVIGATION = {
+    "Monitor": [
+        NavItem("Overview", "home", "home"),
+        NavItem("Requests", "requests:list", "list-details"),
+    ],
+    "Reuse": [
+        NavItem("Patterns", "patterns:home", "quote"),
+    ],
+    "Try": [
+        NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),
+    ],
+    "Manage": [
+        NavItem("Workers", "workers:list", "cpu"),
+        NavItem("Jobs", "jobs:list", "clock"),
+        NavItem("Tenants", "tenants:list", "building"),
+        NavItem("API keys", "keys:list", "key", Role.ADMIN),
+        NavItem("Users", "users:list", "users", Role.ADMIN),
+    ],
+}

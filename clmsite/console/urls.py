@@ -1,5 +1,6 @@
 from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import include, path
+from django.views.i18n import set_language
 
 from clmsite.console.views import home, playground, users
 
@@ -19,6 +20,7 @@ urlpatterns = [
     path("", home.home, name="home"),
     path("login/", login, name="login"),
     path("logout/", LogoutView.as_view(), name="logout"),
+    path("language/", set_language, name="language"),
     path("password/", users.PasswordChangeView.as_view(), name="password"),
     path("playground/", include((playground_routes, "playground"))),
     path("users/", include((user_routes, "users"))),

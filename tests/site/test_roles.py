@@ -20,6 +20,7 @@ OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
 ROUTES = [
     ("GET", "/login/", "visitor", 200),
     ("POST", "/logout/", "visitor", 302),
+    ("POST", "/language/", "visitor", 302),
     ("GET", "/", "viewer", 200),
     ("GET", "/password/", "viewer", 200),
     ("GET", "/requests/", "viewer", 200),

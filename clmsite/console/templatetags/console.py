@@ -9,6 +9,7 @@ from django.template.loader import render_to_string
 from django.templatetags.static import static
 from django.urls import reverse
 from django.utils.html import format_html
+from django.utils.translation import gettext
 
 from clmsite.console.navigation import NAVIGATION
 from clmsite.console.roles import has_role
@@ -39,12 +40,14 @@ def navigation(context: RequestContext) -> list[dict[str, Any]]:
     section = match.view_name.partition(":")[0] if match else None
     return [
         {
-            "label": item.label,
+            "group": gettext(group),
+            "label": gettext(item.label),
             "icon": item.icon,
             "url": reverse(item.route),
             "current": item.route.partition(":")[0] == section,
         }
-        for item in NAVIGATION
+        for group, items in NAVIGATION.items()
+        for item in items
         if has_role(context.request.user, item.role)
     ]
 
