@@ -53,7 +53,7 @@ class Engine:
             vocab_size=backend.spec.vocab_size,
             pool_tokens=pages * PAGE_TOKENS,
         )
-        self._cache = KVCache(pages)
+        self._cache = KVCache(pages, config.model)
         self._scheduler = Scheduler[Reply](self._cache, sizing.step_limits(backend, config))
         self._speculator = Speculator(self._model, self._cache, self.info.window)
         self._vocabulary = Vocabulary(self._model.tokenizer)
@@ -103,6 +103,7 @@ class Engine:
 
     def apply_manifest(self, manifest: Manifest) -> None:
         self._speculator.set_whitelists(manifest.whitelists)
+        self._cache.tree.evictor.set_weights(manifest.weights)
 
     def journal_prefixes(self) -> PrefixJournal:
         """Start naming what enters and leaves the prefix cache. Call it before any request."""

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from clm_engine.cache.kv_cache import KVCache, Lease
 from clm_engine.cache.prefix_tree import Scope
+from clm_engine.protocol import CacheOptions
 
 OVERTAKES_ALLOWED = 4
 """After this many interactive jobs have passed it, the first batch job counts as interactive."""
@@ -25,6 +26,7 @@ class Job:
     preemptions: int = 0
     yields: bool = False
     """It has batch priority, and has not yet waited long enough to lose that."""
+    caching: CacheOptions = field(default_factory=CacheOptions)
 
     @property
     def gap(self) -> int:
@@ -74,6 +76,7 @@ class Scheduler(Generic[J]):
             self._queue_of(job).remove(job)
 
     def plan(self) -> Plan[J]:
+        self._cache.expire()
         preempted = self._make_room()
         admitted = [] if preempted else self._admit()
         counts = {job: 1 for job in self.running if job.gap == 1}
@@ -128,7 +131,7 @@ class Scheduler(Generic[J]):
             # A spare page for each running job keeps an admission from causing a preemption.
             lease = None if full else self._cache.acquire(job.tokens, match, len(self.running))
             if lease:
-                job.lease = lease
+                job.lease, lease.caching = lease, job.caching
                 self.running.append(queue.popleft())
                 admitted.append(job)
                 self._count_overtake(job)

@@ -37,6 +37,7 @@ def carry_over(backend: Backend, cache: KVCache, request: Request) -> int:
     lease = cache.acquire(prompt[:length], cache.match(scope, prompt[:1]))
     if lease is None:
         return 0
+    lease.caching = request.caching
     position = moved = 0
     try:
         for run, kv in zip(runs, copies, strict=True):

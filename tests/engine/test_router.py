@@ -80,7 +80,7 @@ def test_a_name_depends_on_model_tenant_salt_and_every_earlier_token():
 
 
 def test_the_journal_tells_exactly_which_pages_would_hit():
-    cache, rng, announced = KVCache(12), random.Random(0), set()
+    cache, rng, announced = KVCache(12, "model"), random.Random(0), set()
     cache.tree.journal = journal = PrefixJournal("model")
     documents = [rng.choices(range(100), k=200) for _ in range(5)]
     for turn in range(300):

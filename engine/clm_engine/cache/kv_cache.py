@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 
 from clm_engine.cache.prefix_tree import Node, PrefixTree, Scope, common_length
+from clm_engine.protocol import CacheOptions
 from clm_kernels.batch import PAGE_TOKENS, pages_for
 
 # A shorter overlap is cheaper to compute twice than to wait a step for.
 _WORTH_WAITING_FOR = 16
+_EXPIRED_IN_A_STEP = 32
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +23,7 @@ class Lease:
     computed: int = 0
     exact: int = 0
     """How many tokens have exact KV, and so may be shared. It stops growing at a splice."""
+    caching: CacheOptions = field(default_factory=CacheOptions)
 
     @property
     def shared_pages(self) -> int:
@@ -38,9 +41,9 @@ class Match:
 
 
 class KVCache:
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, model: str = "") -> None:
         self.capacity = pages
-        self.tree = PrefixTree()
+        self.tree = PrefixTree(pages, model)
         self.free = list(reversed(range(pages)))
         self._leases_at: dict[Node, list[Lease]] = {}
         self._copies: list[tuple[int, int]] = []
@@ -94,6 +97,9 @@ class KVCache:
         lease.pages += [self.free.pop() if self.free else self.tree.evict() for _ in range(needed)]
         return True
 
+    def expire(self) -> None:
+        self.free += self.tree.expire(_EXPIRED_IN_A_STEP)
+
     def take_copies(self) -> list[tuple[int, int]]:
         """The page copies that the next forward pass must make first."""
         copies, self._copies = self._copies, []
@@ -116,10 +122,11 @@ class KVCache:
                 lease.pages = [*lease.pages[:index], node.page, *lease.pages[index + 1 :]]
 
     def release(self, lease: Lease, *, keep_tail: bool = True) -> None:
-        first_own = lease.shared_pages
+        first_own, used = lease.shared_pages, lease.path
         if keep_tail and lease.path and lease.exact > first_own * PAGE_TOKENS:
-            self.tree.touch(self._offer(lease, lease.exact))
+            used = [*used, self._offer(lease, lease.exact)]
             first_own += 1
+        self.tree.use(used, lease.caching)
         self.free += reversed(lease.pages[first_own:])
         self._detach(lease)
         self.tree.unlock(lease.path)

@@ -181,14 +181,12 @@ def test_a_follower_goes_on_when_its_leader_is_cancelled():
     assert world.hits[follower] == 80
 
 
-def test_the_least_recently_used_prefix_is_evicted_from_its_end():
-    world = Simulation(pages=6)
-    for filler in (1, 2, 1):
-        world.add([filler] * 90)
+def test_the_coldest_prefix_is_evicted_from_its_end():
+    world = Simulation(pages=7)
+    for filler in (1, 1, 1, 2, 3):
+        world.add([filler] * (64 if filler == 3 else 96))
         world.drain()
-    world.add([3] * 20)
-    world.drain()
-    assert [world.cache.match(SCOPE, [filler] * 91).length for filler in (1, 2)] == [90, 64]
+    assert [world.cache.match(SCOPE, [filler] * 97).length for filler in (1, 2)] == [96, 64]
 
 
 def test_a_long_prompt_holds_up_neither_streams_nor_short_prompts():
