@@ -77,7 +77,7 @@ def report(record: RequestRecord) -> Json:
         "dropped_messages": record.dropped_messages,
         "history": record.reuse.get("history"),
         "session": record.reuse.get("session"),
-        "layers": {},
+        "layers": record.layers,
         "timings_ms": record.timings_ms,
         "arm": None,
     }

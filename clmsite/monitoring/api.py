@@ -19,7 +19,7 @@ class RequestSerializer(serializers.ModelSerializer[RequestRecord]):
             *("status", "error", "finish_reason", "streamed"),
             *("submitted_tokens", "prompt_tokens", "cached_tokens", "completion_tokens"),
             *("forward_passes", "miss_reason", "first_token_ms", "total_ms", "timings_ms"),
-            *("reuse", "policy_version", "conversation", "parameters"),
+            *("layers", "reuse", "policy_version", "conversation", "parameters"),
         ]
 
 

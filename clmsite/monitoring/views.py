@@ -4,6 +4,7 @@ from django.shortcuts import get_object_or_404, render
 from clmsite.console.pages import paginate
 from clmsite.console.roles import signed_in_user, viewer_required
 from clmsite.history import drawing
+from clmsite.layers import selectors as layers
 from clmsite.monitoring import breakdown
 from clmsite.monitoring.filters import RequestFilter
 from clmsite.monitoring.models import RequestRecord
@@ -33,6 +34,7 @@ def request_detail(request: HttpRequest, request_id: str) -> HttpResponse:
     context = {
         "record": record,
         "plan": drawing.draw(record),
+        "layers": layers.outcomes(record),
         "stages": breakdown.stages(record),
         "parameters": breakdown.parameters(record),
         "transcript": breakdown.transcript(record) if signed_in_user(request).is_reviewer else [],

@@ -37,6 +37,51 @@ class Policy(BaseModel):
         description="Also take drafts from this tenant's other recent replies. The model checks "
         "each one.",
     )
+    token_cache: bool = Field(
+        default=True, title="L1 tokens", description="Tokenise each part of a prompt only once."
+    )
+    slot_cache: bool = Field(
+        default=True,
+        title="L2 slots",
+        description="Render a template only once for the same variables.",
+    )
+    snapshot_cache: bool = Field(
+        default=True,
+        title="L3 snapshots",
+        description="Continue from the work done for a conversation's previous turn.",
+    )
+    similar_replies: bool = Field(
+        default=False,
+        title="L4 similar replies",
+        description="Draft from the reply to a similar earlier request. The model checks each "
+        "token. Needs stored message text.",
+    )
+    baked_templates: bool = Field(
+        default=True,
+        title="L5 baked templates",
+        description="Keep templates compiled and tokenised.",
+    )
+    similar_cosine: float = Field(
+        default=0.85,
+        ge=0,
+        le=1,
+        title="Least similarity",
+        description="The cosine from which an earlier request counts as similar.",
+    )
+    similar_budget_ms: int = Field(
+        default=100,
+        ge=1,
+        le=60_000,
+        title="Time budget of L4, in ms",
+        description="Embedding the question is part of it. Past it, the layer is skipped.",
+    )
+    layer_budget_ms: int = Field(
+        default=50,
+        ge=1,
+        le=60_000,
+        title="Time budget of each other layer, in ms",
+        description="A layer whose look-up takes longer is skipped.",
+    )
     history: HistoryMode = Field(
         default="auto",
         title="Long conversations",

@@ -1,12 +1,14 @@
 """Changes to tenants and keys."""
 
 import secrets
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
+from clmsite.layers.hub import invalidate
 from clmsite.monitoring import retention
 from clmsite.tenants.access import forget_callers
 from clmsite.tenants.models import DEFAULT_SLUG, ApiKey, Tenant, key_digest
@@ -51,6 +53,8 @@ def _save_changes(tenant: Tenant, policy: Policy | None, settings: dict[str, Any
     tenant.full_clean()
     tenant.save()
     transaction.on_commit(forget_callers)
+    if changes.keys() & {"store_text", "retention_days"}:
+        transaction.on_commit(partial(invalidate, tenant.cache_identity))
     return tenant
 
 
@@ -59,6 +63,7 @@ def delete_tenant(tenant: Tenant) -> None:
     """Delete the tenant with its keys and its request log."""
     if tenant.is_default:
         raise ValidationError("The default tenant cannot be deleted.")
+    transaction.on_commit(partial(invalidate, tenant.cache_identity))
     tenant.delete()
     transaction.on_commit(forget_callers)
 

@@ -12,6 +12,7 @@ import uvicorn
 from clm_engine.protocol import EngineConfig, EngineInfo
 from clmsite.asgi import application
 from clmsite.gateway import rate_limits
+from clmsite.layers.hub import HUB
 from clmsite.monitoring import recorder
 from clmsite.workers import periodic, registry
 from clmsite.workers.local import LocalWorker
@@ -58,7 +59,9 @@ def run(
 
 def run_gateway(listener: socket.socket, default_model: str, announce: Callable[[], None]) -> None:
     """Serve from a fleet's workers, however many there are."""
+    from clmsite.fleet.connection import first_of
     from clmsite.fleet.dispatcher import FleetDispatcher
+    from clmsite.layers.link import keep_linked
 
     async def supervise() -> None:
         dispatcher = FleetDispatcher(default_model)
@@ -67,7 +70,7 @@ def run_gateway(listener: socket.socket, default_model: str, announce: Callable[
         gc.freeze()
         announce()
         with periodic.running([job for job in periodic.JOBS if job.in_each_server]):
-            await dispatcher.supervise()
+            await first_of(dispatcher.supervise(), keep_linked(HUB))
 
     _run(listener, supervise)
 
