@@ -51,6 +51,8 @@ class Config(BaseSettings):
     admin_password: Secret = None
     metrics_token: Secret = None
 
+    log_days: Annotated[int, Field(ge=1, le=36_500)] | None = None
+
     max_body_bytes: PositiveInt = 16 * 1024 * 1024
     max_messages: PositiveInt = 10_000
     max_queue: PositiveInt = 256

@@ -34,6 +34,7 @@ INSTALLED_APPS = [
     "clmsite.jobs",
     "clmsite.monitoring",
     "clmsite.patterns",
+    "clmsite.rollups",
     "clmsite.tenants",
     "clmsite.workers",
     "django.contrib.auth",

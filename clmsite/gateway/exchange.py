@@ -165,7 +165,8 @@ class Exchange:
             event.set()
 
         record.status = status
-        record.error = str(self.error or "")
+        if self.error:
+            record.error, record.error_code = str(self.error), self.error.code or ""
         record.total_ms = round(self._elapsed_ms(), 3)
         if self.choices:
             account(record, [choice.finish for choice in self.choices if choice.finish])

@@ -130,6 +130,9 @@ async def _prompt(
         )
     plan = planned.plan
     record.submitted_tokens, record.reuse["history"] = plan.submitted_tokens, planned.report
+    record.reuse.setdefault("removed", {})["history"] = max(
+        plan.submitted_tokens - len(plan.prompt), 0
+    )
     if caller.store_text:
         # What the model saw. The whole history with each turn would grow the log quadratically.
         record.messages = stored_messages([chat.messages[at] for at in plan.kept], plan.messages)

@@ -42,6 +42,7 @@ class RequestRecord(models.Model):
 
     status = models.CharField(max_length=16, choices=Status, default=Status.OK)
     error = models.TextField(blank=True)
+    error_code = models.CharField(max_length=64, blank=True)
     finish_reason = models.CharField(max_length=32, blank=True)
     streamed = models.BooleanField(default=False)
     priority = models.CharField(max_length=16, default="interactive")
@@ -103,6 +104,11 @@ class RequestRecord(models.Model):
     @property
     def hit_rate(self) -> float | None:
         return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+    @property
+    def cache(self) -> str:
+        """Latency is split by this. A few shared tokens of a chat template are no hit."""
+        return "cached" if 0 < self.prompt_tokens <= 2 * self.cached_tokens else "uncached"
 
     @property
     def tokens_per_pass(self) -> float | None:

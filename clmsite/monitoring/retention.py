@@ -1,6 +1,6 @@
-"""Erases message text that a tenant no longer keeps. Counts and timings stay."""
+"""Erases message text that a tenant no longer keeps, and records that the server does not."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.utils import timezone
 
@@ -26,3 +26,9 @@ def purge_tenant_text(tenant: Tenant) -> int:
     while batch := list(expired.values_list("pk", flat=True)[:BATCH_SIZE]):
         erased += RequestRecord.objects.filter(pk__in=batch).update(messages=None, replies=None)
     return erased
+
+
+def delete_records(*, before: datetime, up_to_id: int) -> None:
+    old = RequestRecord.objects.filter(created__lt=before, pk__lte=up_to_id).order_by("created")
+    while batch := list(old.values_list("pk", flat=True)[:BATCH_SIZE]):
+        RequestRecord.objects.filter(pk__in=batch).only("pk").delete()

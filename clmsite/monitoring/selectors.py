@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.core.cache import cache
-from django.db.models import Avg, Count, Q, QuerySet, Sum
+from django.db import transaction
+from django.db.models import Avg, Count, Max, Q, QuerySet, Sum
 from django.utils import timezone
 
 from clmsite.monitoring.models import RequestRecord, Status
+from clmsite.tenants.models import Tenant
 
 BUSY_DAY_REQUESTS = 10_000
 REUSE_SECONDS = 60
@@ -36,6 +38,19 @@ class Traffic:
 def request_log() -> QuerySet[RequestRecord]:
     """Newest first, without the text, which can be megabytes a row."""
     return RequestRecord.objects.select_related("tenant").defer("messages", "replies")
+
+
+def last_record_id() -> int:
+    return int(RequestRecord.objects.aggregate(last=Max("pk", default=0))["last"])
+
+
+@transaction.atomic
+def settled_record_id() -> int:
+    """An id below which no record can appear any more, however many gateways are writing."""
+    list(
+        Tenant.objects.select_for_update().values_list("pk")
+    )  # Recorders insert under these locks.
+    return last_record_id()
 
 
 def past_days_traffic() -> Traffic:

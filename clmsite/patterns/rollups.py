@@ -5,11 +5,10 @@ from datetime import UTC, date
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Max
 
 from clmsite.monitoring.models import RequestRecord
+from clmsite.monitoring.selectors import last_record_id, settled_record_id
 from clmsite.patterns.models import DailyUsage, Pattern, RollupMark
-from clmsite.tenants.models import Tenant
 
 BATCH_SIZE = 500
 
@@ -19,18 +18,11 @@ _Key = tuple[int, str, date]
 
 def roll_up() -> None:
     """Each batch moves the mark in its own transaction: no record is lost or counted twice."""
-    if RollupMark.objects.get_or_create(pk=1)[0].record_id >= _last_record():
+    if RollupMark.objects.get_or_create(pk=1)[0].record_id >= last_record_id():
         return
-    with transaction.atomic():
-        # Recorders insert under these locks, so no earlier id can appear after this one.
-        list(Tenant.objects.select_for_update().values_list("pk"))
-        horizon = _last_record()
+    horizon = settled_record_id()
     while _add_batch(horizon):
         pass
-
-
-def _last_record() -> int:
-    return int(RequestRecord.objects.aggregate(last=Max("pk", default=0))["last"])
 
 
 @transaction.atomic

@@ -11,6 +11,8 @@ from django.db import InterfaceError, OperationalError, connection
 from clmsite.jobs.local import run_waiting
 from clmsite.monitoring.retention import purge_expired_text
 from clmsite.patterns import learning, rollups, watching
+from clmsite.rollups.sampling import sample_workers
+from clmsite.rollups.services import prune, roll_up
 from clmsite.workers import manifest
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,9 @@ class PeriodicJob:
 
 JOBS = [
     PeriodicJob(purge_expired_text, pause_seconds=600),
+    PeriodicJob(roll_up, pause_seconds=3),
+    PeriodicJob(prune, pause_seconds=3600),
+    PeriodicJob(sample_workers, pause_seconds=5, in_each_server=True),
     PeriodicJob(manifest.deliver, pause_seconds=1, in_each_server=True),
     PeriodicJob(watching.check_files, pause_seconds=1),
     PeriodicJob(rollups.roll_up, pause_seconds=5),

@@ -1,4 +1,7 @@
-"""How much of a GPU's memory can hold KV, measured by running the largest step."""
+"""How much memory the engine has taken, and how much of a GPU's can hold KV."""
+
+import resource
+import sys
 
 import torch
 
@@ -13,6 +16,13 @@ _SHARE_OF_FREE_MEMORY = 0.95
 """The rest is for fragmentation, and for kernels that are loaded later."""
 _LOGIT_ROWS_PER_REPLY = 4
 """Drafts shrink under load, so a full batch is not expected to average more."""
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def free_for_pool(backend: Backend, limits: StepLimits) -> int:

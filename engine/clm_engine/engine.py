@@ -1,6 +1,7 @@
 """The engine's loop: plan a step, run it, and turn its logits into outputs."""
 
 import logging
+import time
 from collections.abc import Iterable
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from clm_engine import sizing
 from clm_engine.cache.identity import PrefixJournal
 from clm_engine.cache.kv_cache import KVCache
+from clm_engine.device_memory import peak_bytes
 from clm_engine.errors import InvalidRequestError
 from clm_engine.grammar.compiler import GrammarCompiler
 from clm_engine.model.loader import Model, load_model
@@ -60,6 +62,7 @@ class Engine:
         self._grammars = GrammarCompiler(self._model)
         self._replies: dict[str, list[Reply]] = {}
         self._steps = self._computed_tokens = self._generated_tokens = 0
+        self._busy_seconds = 0.0
 
     @classmethod
     def from_backend(
@@ -161,6 +164,8 @@ class Engine:
             used_tokens=(cache.capacity - cache.available) * PAGE_TOKENS,
             cached_tokens=cache.tree.idle_pages * PAGE_TOKENS,
             pool_tokens=self.info.pool_tokens,
+            busy_seconds=self._busy_seconds,
+            peak_memory_bytes=peak_bytes(self._backend.device),
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             generated_tokens=self._generated_tokens,
@@ -186,7 +191,9 @@ class Engine:
             if logit_rows:
                 row_ranges[reply] = slice(len(rows), len(rows) + logit_rows)
                 rows += [Row(reply.sampling, draft[:assumed]) for assumed in range(logit_rows)]
+        started = time.perf_counter()
         samples = sample(self._backend.forward(Batch(spans, self._cache.take_copies())), rows)
+        self._busy_seconds += time.perf_counter() - started
         self._steps += 1
         self._computed_tokens += sum(len(span.tokens) for span in spans)
         return {reply: samples[own] for reply, own in row_ranges.items()}

@@ -254,6 +254,10 @@ class EngineStats:
     computed_tokens: int
     generated_tokens: int
     preemptions: int
+    busy_seconds: float = 0.0
+    """Spent in forward passes and sampling since the start."""
+    peak_memory_bytes: int = 0
+    """Since the start: on a GPU its tensors, and otherwise the whole process."""
     tier_tokens: dict[str, int] = field(default_factory=dict)
     """What each tier below the pool holds."""
     holds: dict[str, HoldStatus] = field(default_factory=dict)

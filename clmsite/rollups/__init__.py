@@ -1,0 +1,1 @@
+"""Sums and histograms of the request log, which charts and alerts read in its place."""
