@@ -1,0 +1,109 @@
+"""From messages to the tokens that the model sees."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from clm_engine.errors import InvalidRequestError
+from clm_engine.protocol import Shift
+from clm_engine.text.prompt import Piece
+from clmsite.gateway.exchange import Exchange
+from clmsite.gateway.messages import plain_text, stored_messages
+from clmsite.gateway.schema import ChatRequest
+from clmsite.gateway.stages import (
+    INLINE_BODY_BYTES,
+    INLINE_MESSAGES,
+    INLINE_TOKENIZE_CHARS,
+    call,
+    off_loop,
+    timed,
+)
+from clmsite.history import planning
+from clmsite.history.summaries import Conversation
+from clmsite.layers.visit import Visit
+from clmsite.workers.interface import ServedModel
+
+HUGE_HISTORY_CHARS = 1 << 20
+USUAL_CHARS_PER_TOKEN = 6
+"""A prompt with more than this for each token of the window is first measured cheaply."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    salt: str
+    shift: Shift | None = None
+
+
+async def build_prompt(
+    exchange: Exchange,
+    chat: ChatRequest,
+    messages: list[dict[str, Any]],
+    model: ServedModel,
+    visit: Visit,
+) -> Prompt:
+    """The messages as they are if they fit, which needs no plan."""
+    caller, record, window = exchange.caller, exchange.record, model.info.window
+    policy = visit.policy
+    conversation = Conversation(caller, model, visit.salt, chat.session)
+    options = planning.plan_options(policy, caller.store_text, chat.sampling().max_tokens)
+    chars = sum([len(message["content"]) for message in messages])
+    whole = policy.history == "full"
+    if whole or chars + len(messages) <= window * USUAL_CHARS_PER_TOKEN:
+        large = chars > INLINE_BODY_BYTES or len(messages) > INLINE_MESSAGES
+        pieces = await call(large, lambda: model.prompts.render(messages, chat.offer.tools))
+        with timed(record, "tokenize"):
+            tokens = await _tokenize(pieces, conversation)
+        if tokens is None and whole:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {window} tokens, reply included. However, "
+                f"your messages have more tokens, in at least {chars} characters.",
+                "messages",
+                "context_length_exceeded",
+            )
+        if tokens is not None and (whole or not planning.needs_plan(len(tokens), window, options)):
+            record.submitted_tokens = len(tokens)
+            # Only now, so that a text far beyond the window does not fill the log.
+            if caller.store_text:
+                record.messages = await call(
+                    large, lambda: stored_messages(chat.messages, messages)
+                )
+            return Prompt(tokens, conversation.salt)
+
+    run: planning.Runner = off_loop if chars > HUGE_HISTORY_CHARS else asyncio.to_thread
+    with timed(record, "history"):
+        planned = await planning.plan(
+            conversation, messages, chat.offer.tools, policy, options, run
+        )
+    plan = planned.plan
+    record.submitted_tokens, record.reuse["history"] = plan.submitted_tokens, planned.report
+    record.reuse.setdefault("removed", {})["history"] = max(
+        plan.submitted_tokens - len(plan.prompt), 0
+    )
+    if caller.store_text:
+        # What the model saw. The whole history with each turn would grow the log quadratically.
+        record.messages = stored_messages([chat.messages[at] for at in plan.kept], plan.messages)
+    exchange.on_close.append(planned.after_reply)
+    return Prompt(plan.prompt, planned.salt, planned.shift)
+
+
+async def _tokenize(pieces: list[Piece], conversation: Conversation) -> list[int] | None:
+    """None for a prompt so far past the window that it is not worth tokenising."""
+    prompts, window = conversation.model.prompts, conversation.model.info.window
+    unseen_chars = prompts.unseen_chars(pieces, conversation.scope)
+
+    def encode() -> list[int] | None:
+        if unseen_chars > window * USUAL_CHARS_PER_TOKEN and prompts.surely_exceeds(pieces, window):
+            return None
+        return prompts.encode(pieces, conversation.scope)
+
+    return await call(unseen_chars > INLINE_TOKENIZE_CHARS, encode)
+
+
+async def prediction(chat: ChatRequest, model: ServedModel) -> tuple[int, ...]:
+    window, content = model.info.window, chat.prediction.content if chat.prediction else None
+    text = plain_text(content, "prediction.content")[: 2 * window * USUAL_CHARS_PER_TOKEN]
+    if not text:
+        return ()
+    large = len(text) > INLINE_TOKENIZE_CHARS
+    return tuple((await call(large, lambda: model.prompts.encode_continuation(text)))[:window])
