@@ -116,11 +116,10 @@ def _shift(conversation: Conversation, plan: Plan, planner: Planner) -> Shift | 
     if plan.cut.made_at < len(planner.messages) - FRESH_CUT_MESSAGES:
         return None
     before = plan.previous_cut
+    if (source := planner.prompt_at(before)) is None:
+        return None
     salt = conversation.key("shift", planner.messages[: before.start])
-    return Shift(
-        source=planner.prompt_at(before),
-        source_salt=salt if before.made_at else conversation.salt,
-    )
+    return Shift(source=source, source_salt=salt if before.made_at else conversation.salt)
 
 
 def _report(plan: Plan, policy: Policy, scorer: str | None, approximate: bool) -> dict[str, Any]:

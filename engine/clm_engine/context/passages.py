@@ -56,7 +56,8 @@ def passages_of(messages: Sequence[Message], indices: Sequence[int], scope: Hash
         key = (scope, role, label)
         found = _known.get(key, content)
         if found is None:
-            found = tuple(_passage(part, role, label, speaker) for part in _split(content))[::-1]
+            said = without_thought(content) if role == "assistant" else content
+            found = tuple(_passage(part, role, label, speaker) for part in _split(said))[::-1]
             _known.put(key, content, found, sum(400 + 4 * len(each.text) for each in found))
         items += found
         owners += [index] * len(found)
@@ -67,10 +68,15 @@ def passages_of(messages: Sequence[Message], indices: Sequence[int], scope: Hash
 
 def gist(question: str) -> str:
     """A long message, such as a pasted page, asks its question at one of its ends."""
-    question = question.strip()
-    if len(question) <= PASSAGE_BYTES:
-        return question
-    return f"{question[: PASSAGE_BYTES // 2]}\n{question[-PASSAGE_BYTES // 2 :]}"
+    data, half = question.strip().encode(), PASSAGE_BYTES // 2
+    if len(data) > PASSAGE_BYTES:
+        data = data[:half] + b"\n" + data[-half:]
+    return data.decode(errors="ignore")
+
+
+def without_thought(reply: str) -> str:
+    """What a reasoning model said, after what it only considered."""
+    return reply.rpartition("</think>")[2].lstrip("\n") if "</think>" in reply else reply
 
 
 def _passage(part: str, role: str, label: str, speaker: str) -> Passage:

@@ -102,8 +102,11 @@ class Planner:
             raise self._too_long(len(plan.prompt) - self._pinned_tokens)
         return plan
 
-    def prompt_at(self, cut: Cut) -> list[int]:
-        """The prompt that this cut would give, with no notes and however long."""
+    def prompt_at(self, cut: Cut) -> list[int] | None:
+        """The prompt that this cut would give, with no notes. None if it is far too long."""
+        # Tokenising takes much memory, and no part of so long a turn has KV that is kept.
+        if self._size(cut) > 3 * self._ruler.window:
+            return None
         return self._encode(self._messages(cut, len(self.messages)))
 
     def summary_point(self, cut: Cut) -> int | None:
@@ -166,7 +169,7 @@ class Planner:
             scores = scores.copy()
             scores[[at >= cut.start or at in cut.opening for at in owners]] = -1
         return truncator.select(
-            scores,
+            truncator.without_repeats(scores, items, self.options.min_relevance),
             lambda index: self._tokens(items[index].quote) + 1,
             budget - self._tokens(notes.recall_note([""])),
             self.options.min_relevance,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable, Sequence
 
 from clm_engine.context.memo import Memo
+from clm_engine.context.passages import without_thought
 from clm_engine.errors import InvalidRequestError
 from clm_engine.text.chat_template import Message
 from clm_engine.text.prompt import PromptBuilder
@@ -18,6 +19,7 @@ _STEP: list[Message] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "a", "tool_call_id": _CALL["id"]},
 ]
+_THOUGHT = "Thought here."
 
 
 class Ruler:
@@ -27,6 +29,10 @@ class Ruler:
         self.prompts = prompts
         self.window = window
         self._counts: Memo[int] = Memo(128 << 20)
+        # Qwen 3's template shows thoughts only until the user's next message.
+        thinking = {**_ANSWER, "content": f"<think>{_THOUGHT}</think>a"}
+        self._forgets_thoughts = not self._shows_thought([thinking, _QUESTION])
+        self._shows_reasoning = self._shows_thought([{**_ANSWER, "reasoning_content": _THOUGHT}])
         self._frames = dict.fromkeys(("system", "user", "assistant", "tool"), 0)
         pair = self._frame_of([_ANSWER, _QUESTION])
         self._frames.update(system=pair // 2, user=pair // 2, assistant=pair - pair // 2)
@@ -38,14 +44,21 @@ class Ruler:
 
     def sizes(self, messages: Sequence[Message], scope: Hashable) -> list[int]:
         frames, tokens = self._frames, self.tokens
-        sizes = []
-        for message in messages:
-            size = frames[message["role"]] + tokens(message["content"], scope)
+        sizes, answered = [], False
+        for message in reversed(messages):
+            role, content = message["role"], message["content"]
+            if role == "user":
+                answered = True
+            elif role == "assistant" and answered and self._forgets_thoughts:
+                content = without_thought(content)
+            elif self._shows_reasoning:
+                content = message.get("reasoning_content", "") + content
+            size = frames[role] + tokens(content, scope)
             for call in message.get("tool_calls", ()):
                 name, arguments = call["function"]["name"], call["function"]["arguments"]
                 size += tokens(self.prompts.call_format.write(name, arguments), scope)
             sizes.append(size)
-        return sizes
+        return sizes[::-1]
 
     def pinned(self, messages: Sequence[Message], tools: Sequence[Tool], scope: Hashable) -> int:
         """With all that the template adds: its own system prompt, and the opening of the reply."""
@@ -65,6 +78,13 @@ class Ruler:
                 return tokens * len(text) // start
             tokens += len(self.prompts.encode_continuation(text[start : start + _SLICE_CHARS]))
         return tokens
+
+    def _shows_thought(self, added: Sequence[Message]) -> bool:
+        try:
+            pieces = self.prompts.render([_QUESTION, *added])
+        except InvalidRequestError:
+            return True
+        return any(_THOUGHT in str(piece) for piece in pieces)
 
     def _frame_of(self, added: Sequence[Message]) -> int:
         """What the template writes around these messages, beyond the frames known so far."""

@@ -16,6 +16,7 @@ _NEIGHBOURS = 8
 _NEIGHBOUR_FADE = 0.85
 _NEIGHBOUR_WEIGHT = 0.5
 _MISFITS_TRIED = 16
+_FEW_TERMS = 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,21 @@ def score(found: Features) -> Scores:
     own = own + 0.15 * found.anchor
     context = _NEIGHBOUR_WEIGHT * _best_neighbour(own) + 0.1 * found.speaker + 0.03 * found.figure
     return own + context
+
+
+def without_repeats(scores: Scores, passages: Sequence[Passage], floor: float) -> Scores:
+    """Of a relevant passage that recurs, the latest stands for all, with the best of their scores.
+
+    A few words, such as "Yes, please", mean something else each time, so they all stay.
+    """
+    scores = scores.copy()
+    latest: dict[str, int] = {}
+    for index in np.flatnonzero(scores >= floor)[::-1].tolist():
+        passage = passages[index]
+        kept = latest.setdefault(passage.quote, index)
+        if kept != index and len(passage.terms) > _FEW_TERMS:
+            scores[kept], scores[index] = max(scores[kept], scores[index]), -1
+    return scores
 
 
 def select(scores: Scores, size: Callable[[int], int], budget: int, floor: float = 0) -> list[int]:

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clm_engine.context.memo import Memo
+from clm_engine.context.passages import PASSAGE_BYTES, gist
 from clm_engine.context.plan import PlanOptions
 from clm_engine.context.planner import Planner
 from clm_engine.context.ruler import Ruler
@@ -138,6 +139,57 @@ def test_a_template_that_writes_more_than_was_measured_still_fits(chat_format):
     template = "{% for m in messages %}{{ m.content }}{{ ' x' * loop.index }}{% endfor %}"
     uneven = Ruler(PromptBuilder(replace(chat_format, template=template)), 512)
     assert len(plan(uneven, [SYSTEM, *small_talk(20), user("Go on.")]).prompt) <= 512 - 20
+
+
+@pytest.fixture(scope="module")
+def reasoner(chat_format):
+    """Its template shows thoughts only after the user's last message, as Qwen 3's does."""
+    template = """{% for m in messages %}<|im_start|>
+    {%- if messages[loop.index0:] | selectattr('role', 'eq', 'user') | list %}
+        {{- m.content.split('</think>')[-1] }}
+    {%- else %}{{ m.reasoning_content }}{{ m.content }}{% endif %}<|im_end|>{% endfor %}"""
+    return Ruler(PromptBuilder(replace(chat_format, template=template)), 512)
+
+
+def test_thoughts_take_room_only_where_the_template_shows_them(ruler, reasoner):
+    thought = "<think>" + " hmm" * 100 + "</think>"
+    messages = [SYSTEM, *[user("Why?"), assistant(f"{thought}Because.")] * 12, user("Go on.")]
+    assert not plan(reasoner, messages).dropped
+    assert plan(ruler, messages).dropped
+
+    bare, said, apart = (
+        reasoner.sizes([user("Why?"), assistant("") | fields], "")[1]
+        for fields in ({}, {"content": thought}, {"reasoning_content": thought})
+    )
+    assert said == apart > bare + 100
+
+
+def test_what_was_only_thought_is_not_recalled(ruler):
+    opening = [user("Pick one."), assistant("<think>Locker 9041?</think>\n\nTake locker 4417.")]
+    made = plan(ruler, [SYSTEM, *opening, *small_talk(30), user("Which locker?")], AUTO)
+    assert "Assistant: Take locker 4417." in made.messages[-1]["content"]
+    assert "9041" not in made.messages[-1]["content"]
+
+
+def test_a_passage_that_recurs_is_recalled_once_and_leaves_room_for_others(ruler):
+    waiting = assistant("Parcel 48213 is still waiting at the depot for a driver.")
+    polls = [user("And now?"), waiting] * 8
+    messages = [SYSTEM, user("Leave parcel 48213 with my neighbour Joan if I am away."), *polls]
+    made = plan(ruler, [*messages, *small_talk(30), user("Is parcel 48213 waiting?")], AUTO)
+    assert [at for at in made.recalled if messages[at:][:1] == [waiting]] == [len(messages) - 1]
+    assert 1 in made.recalled
+
+
+def test_the_encoder_gets_to_read_the_end_of_a_long_chinese_question():
+    asked = gist("这是一份很长的会议记录。" * 30 + "我的护照在哪？")
+    assert asked.endswith("我的护照在哪？")
+    assert len(asked.encode()) <= PASSAGE_BYTES + 1
+
+
+def test_a_shift_does_not_tokenise_a_huge_message_that_was_dropped(ruler):
+    messages = [SYSTEM, user(" word" * 20_000), assistant("I see."), user("Go on.")]
+    planner = Planner(ruler, messages, (), WINDOW)
+    assert planner.prompt_at(planner.plan().previous_cut) is None
 
 
 def test_a_shift_finds_the_pinned_part_the_question_and_the_recent_steps():
