@@ -72,7 +72,11 @@ def _rules(answer: Schema | None, offer: Offer) -> dict[str, str]:
             max(sizes, key=sizes.__getitem__),
             "schema_too_large",
         )
-    return {param: json_rule(schema) for param, schema in schemas.items()}
+    # Agents bring other people's tools, and one `uniqueItems` among them must not stop every call.
+    strict = {_SCHEMA_PARAM} | {
+        _tool_param(at) for at, tool in enumerate(offer.tools) if tool["function"].get("strict")
+    }
+    return {param: json_rule(each, lenient=param not in strict) for param, each in schemas.items()}
 
 
 def _tool_param(at: int) -> str:

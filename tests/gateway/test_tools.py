@@ -75,6 +75,13 @@ def test_each_choice_makes_one_call_of_an_allowed_tool_with_an_id_of_its_own(ask
     assert len({choice.message.tool_calls[0].id for choice in reply.choices}) == 2
 
 
+def test_a_forced_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(ask):
+    optional = {"tags": {"type": "array", "uniqueItems": True}, "file": {"format": "path"}}
+    schema = CITY | {"properties": CITY["properties"] | optional}
+    [choice] = ask(ASK, **FORCED | {"tools": [tool(parameters=schema)], "max_tokens": 26}).choices
+    assert choice.message.tool_calls[0].function.arguments.startswith('{"city": "Paris"')
+
+
 def test_a_model_that_is_free_to_choose_has_its_call_read(ask):
     call = {"id": "1", "function": {"name": "time", "arguments": "{}"}}
     step = [{"role": "user", "content": "Time?"}, {"role": "assistant", "tool_calls": [call]}]

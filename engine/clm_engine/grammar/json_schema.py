@@ -11,9 +11,11 @@ _SPELLING = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 _ALTERNATIVES = {"$ref", "anyOf"}
 
 
-def json_rule(schema: Schema) -> str:
+def json_rule(schema: Schema, *, lenient: bool = False) -> str:
+    """A `lenient` rule passes over the keywords and formats that cannot be enforced."""
+    options = _SPELLING | {"lenient": True} if lenient else _SPELLING
     closed = schema if _merges_objects(schema) else _closed(schema)
-    return "%json " + json.dumps({**closed, "x-guidance": _SPELLING}, ensure_ascii=False)
+    return "%json " + json.dumps({**closed, "x-guidance": options}, ensure_ascii=False)
 
 
 def _closed(schema: Any) -> Any:

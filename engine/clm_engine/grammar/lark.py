@@ -33,7 +33,7 @@ def calls(
     Unless they are `required`, the reply may be an `answer` in their place, or else any text.
     """
     # A model that never learnt to call tools, once made to, repeats its call to the window's end.
-    several = parallel and form.tagged and (form.native or not required)
+    several = parallel and form.tagged and (form.native or not (required or answer))
     more = f"({_NEXT_OPENING} call)*" if several else ""
     opening = _OPENING if form.tagged else ""
     if form.lead_token is not None and not required:

@@ -144,9 +144,10 @@ def test_grammars_allow_what_the_choice_of_tools_allows(form):
     assert all(matches(either, text) for text in (good, '{"name": "finder", "n": 1}', '{"n": 1}'))
 
 
-def test_a_model_that_does_not_know_tools_is_made_to_call_only_one():
+@pytest.mark.parametrize("choice", [{"required": True}, {"required": False, "answer": ANY}])
+def test_a_model_that_does_not_know_tools_is_made_to_call_only_one(choice):
     form = CallFormat(native=False)
-    grammar, call = lark.calls(form, {"f": ANY}, required=True, parallel=True), form.write("f", {})
+    grammar, call = lark.calls(form, {"f": ANY}, parallel=True, **choice), form.write("f", {})
     assert matches(grammar, call)
     assert not matches(grammar, f"{call}\n{call}")
 
