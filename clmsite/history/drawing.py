@@ -17,6 +17,8 @@ class Band:
 @dataclass(frozen=True)
 class Drawing:
     bands: list[Band]
+    sent_new_from: int
+    """Where, in all that was sent, the kept turns stop being cached."""
     dropped: str
     """Messages, counted from 1, such as "2–41, 43–50"."""
     recalled: str
@@ -49,6 +51,7 @@ def draw(record: RequestRecord) -> Drawing | None:
             start += count
     return Drawing(
         bands=bands,
+        sent_new_from=tokens["pinned"] + tokens["dropped"] + recent_cached + question_cached,
         dropped=", ".join(f"{a + 1}–{b}" if b > a + 1 else str(b) for a, b in plan["dropped"]),
         recalled=", ".join(str(index + 1) for index in plan["recalled"]),
         shortened=", ".join(str(index + 1) for index in plan["shortened"]),

@@ -75,6 +75,14 @@ def test_the_encoder_recalls_a_fact_that_shares_no_word_with_the_question(send, 
         assert words in page.text
 
 
+def test_the_page_draws_nothing_of_a_cold_chat_as_cached(send, console):
+    reply = send([SYSTEM, *small_talk(20), user("Go on.")], history="window").json()
+    tokens = reply["clm"]["history"]["tokens"]
+    page = eventually(lambda: (got := console.get(f"/requests/{reply['id']}/")).is_success and got)
+    # The pinned and dropped parts are drawn over this much.
+    assert f'class="reused" width="{tokens["pinned"] + tokens["dropped"]}"' in page.text
+
+
 def test_shift_crosses_cuts_without_prefill_and_shares_nothing_approximate(send):
     replies = list(turns(send, 12, 25, history="shift"))
     cuts = [reply for reply in replies if (reply["clm"]["history"] or {}).get("shifted_tokens")]
