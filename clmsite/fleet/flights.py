@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from clm_engine.cache.identity import prefix_names
 from clm_engine.protocol import Finish, Output, Request, Resume
-from clm_engine.router import Placement, Router
+from clm_engine.router import Placement, Router, home_of
 from clm_kernels.batch import PAGE_TOKENS
 from clmsite.fleet.directory import Directory, Member
 from clmsite.workers.interface import WORKER_LOST, WorkerUnavailableError
@@ -153,7 +153,11 @@ class Flights:
                 scope = (request.tenant, shift.source_salt)
                 candidates = _warmest(candidates, prefix_names(flight.model, scope, shift.source))
         members = {member.destination: member for member in candidates}
-        placement = self._router.place(list(members), names, len(request.prompt))
+        home = None
+        if key := request.caching.routing_key:
+            named = {member.status.name: member.destination for member in candidates}
+            home = named[home_of(f"{request.tenant}/{key}", list(named))]
+        placement = self._router.place(list(members), names, len(request.prompt), home)
         attempt = Attempt(flight, members[placement.destination], placement)
         self._attempts[attempt.id] = self._by_request[request.id] = attempt
         self._send(attempt)

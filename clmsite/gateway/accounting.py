@@ -24,14 +24,22 @@ def account(record: RequestRecord, finishes: Sequence[Finish]) -> None:
         record.reuse["history"]["shifted_tokens"] = finishes[0].shifted_tokens
     # The choices run side by side. The first computes the prompt, and the slowest ends the request.
     first = finishes[0]
-    engine_ms = max(finish.queue_ms + finish.prefill_ms + finish.decode_ms for finish in finishes)
+    record.cache_write_tokens = first.cache_write_tokens
+    if first.loaded_tokens:
+        record.reuse["tiers"] = first.loaded_tokens
+    engine_ms = max(_until_first_token(finish) + finish.decode_ms for finish in finishes)
     if engine_ms:  # A worker that died reported none.
         record.timings_ms |= {
             "dispatch": max(record.total_ms - sum(record.timings_ms.values()) - engine_ms, 0),
             "queue": first.queue_ms,
+            **({"load": first.load_ms} if first.load_ms else {}),
             "prefill": first.prefill_ms,
-            "decode": max(engine_ms - first.queue_ms - first.prefill_ms, 0),
+            "decode": max(engine_ms - _until_first_token(first), 0),
         }
+
+
+def _until_first_token(finish: Finish) -> float:
+    return finish.queue_ms + finish.load_ms + finish.prefill_ms
 
 
 def _sum(tallies: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

@@ -58,7 +58,10 @@ def usage(record: RequestRecord) -> Json:
         "prompt_tokens": record.prompt_tokens,
         "completion_tokens": record.completion_tokens,
         "total_tokens": record.prompt_tokens + record.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
+        "prompt_tokens_details": {
+            "cached_tokens": record.cached_tokens,
+            "cache_write_tokens": record.cache_write_tokens,
+        },
         "completion_tokens_details": {
             "accepted_prediction_tokens": predicted["accepted"],
             "rejected_prediction_tokens": predicted["proposed"] - predicted["accepted"],
@@ -75,6 +78,7 @@ def report(record: RequestRecord) -> Json:
         "miss_reason": record.miss_reason or None,
         "submitted_tokens": record.submitted_tokens,
         "dropped_messages": record.dropped_messages,
+        "loaded_tokens": record.reuse.get("tiers", {}),
         "history": record.reuse.get("history"),
         "session": record.reuse.get("session"),
         "layers": record.layers,

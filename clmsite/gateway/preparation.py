@@ -8,7 +8,7 @@ from django.conf import settings
 
 from clm_engine.protocol import Request, SamplingParams, SuffixOptions
 from clm_engine.validation import check_request
-from clmsite.gateway import catalog, schema, sessions
+from clmsite.gateway import caching, catalog, schema, sessions
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.formats import reply_grammar
@@ -30,13 +30,14 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     model = catalog.find(chat.model)
     record.model = model.info.model
     policy, sampling = _resolve_policy(caller, chat), chat.sampling()
+    record.priority = policy.priority
     visit = Visit(caller, policy, chat.cache_salt or "", record.layers)
     grammar = await reply_grammar(chat, model.prompts, caller.cache_identity)
 
     if chat.session:
         chat.messages = await sessions.begin_turn(exchange, chat, chat.session)
     large = large or len(chat.messages) > INLINE_MESSAGES
-    messages = await call(large, lambda: plain_messages(chat.messages))
+    messages = await call(large, lambda: caching.normalised(plain_messages(chat.messages), policy))
     record.conversation = _conversation_hash(caller, chat, messages)
     prompt = await build_prompt(exchange, chat, messages, model, visit)
 
@@ -49,6 +50,7 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
         cache_salt=prompt.salt,
         shift=prompt.shift,
         prefix_cache=policy.prefix_cache,
+        caching=caching.cache_options(caller, policy, chat.prompt_cache_key),
         priority=policy.priority,
         suffix=SuffixOptions(
             mode=policy.suffix,

@@ -83,6 +83,7 @@ class ChatRequest(msgspec.Struct, dict=True):
 
     prediction: Prediction | None = None
     cache_salt: Annotated[str, Meta(max_length=256)] | None = None
+    prompt_cache_key: Annotated[str, Meta(max_length=1024)] | None = None
     user: str | None = None
     clm: ClmOptions | None = None
 

@@ -12,7 +12,7 @@ from django.db import Error as DatabaseFailure
 
 from clm_engine.context.planner import Planner
 from clm_engine.errors import InvalidRequestError
-from clm_engine.protocol import Output, Request, SamplingParams
+from clm_engine.protocol import CacheOptions, Output, Request, SamplingParams
 from clm_engine.validation import check_request
 from clmsite.history import services
 from clmsite.history.database import query
@@ -106,6 +106,7 @@ def _claim(
         tenant=caller.cache_identity,
         cache_salt=conversation.salt,
         prefix_cache=planner.options.cached,
+        caching=CacheOptions(writes=caller.policy.cache_writes, ttl=caller.policy.cache_ttl_batch),
         priority="batch",
     )
     check_request(request, conversation.model.info)

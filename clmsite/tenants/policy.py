@@ -19,6 +19,27 @@ class Policy(BaseModel):
         title="Prefix cache",
         description="Reuse the computed start of earlier prompts. Replies stay the same.",
     )
+    cache_writes: bool = Field(
+        default=True,
+        title="Add prompts to the cache",
+        description="Without it, requests reuse what is cached and leave nothing there.",
+    )
+    cache_ttl_interactive: int = Field(
+        default=7200,
+        ge=1,
+        le=31_536_000,
+        title="Seconds to keep an interactive prefix",
+        description="From its last use. A full cache may drop it sooner.",
+    )
+    cache_ttl_batch: int = Field(
+        default=600, ge=1, le=31_536_000, title="Seconds to keep a batch prefix"
+    )
+    normalise_whitespace: bool = Field(
+        default=False,
+        title="Normalise whitespace",
+        description="Make line ends alike and drop trailing spaces in messages, so that copies of "
+        "a text hit each other. The model sees the normalised text.",
+    )
     suffix: SuffixMode = Field(
         default="verify",
         title="Suffix reuse",

@@ -63,6 +63,8 @@ class CacheOptions:
     """Seconds in which this use of its prefix fades to 1/e. By default, the engine's choice."""
     routing_key: str = ""
     """Requests with the same key go to the same worker, unless it is busy."""
+    memory_only: bool = False
+    """Its KV, from which the text can be told, goes to no disk and to no Redis."""
 
 
 @dataclass(frozen=True)

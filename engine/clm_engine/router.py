@@ -7,6 +7,7 @@ it has yet to compute for others, and a charge for each request it holds.
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from itertools import count
 
 RECOMPUTE_WEIGHT = 4
@@ -15,6 +16,8 @@ REQUEST_TOKENS = 128
 """What sharing steps with one more request costs."""
 NEGLIGIBLE_SHARE = 0.1
 """A worker that saves less than this share of the prompt is no better than a cold one."""
+KEYED_TOKENS = 4 * REQUEST_TOKENS
+"""How much busier than another worker the home of a routing key may be."""
 REPORTS_TO_LEARN = 4
 """By then, a worker's reports include what a finished request left in its cache."""
 
@@ -90,14 +93,23 @@ class Router:
         self._turns = count(1)
 
     def place(
-        self, candidates: Sequence[Destination], names: Sequence[int], tokens: int
+        self,
+        candidates: Sequence[Destination],
+        names: Sequence[int],
+        tokens: int,
+        home: Destination | None = None,
     ) -> Placement:
-        """Choose among one or more workers for a prompt of `tokens`, whose blocks have `names`."""
+        """Choose among one or more workers for a prompt of `tokens`, whose blocks have `names`.
+
+        `home` is the candidate that the request's routing key points to.
+        """
         held = {candidate: candidate.blocks_held(names) for candidate in candidates}
         savings = self._savings(names[: max(held.values())])
         costs = {worker: worker.waiting_cost() - savings[held[worker]] for worker in candidates}
         good_enough = min(costs.values()) + NEGLIGIBLE_SHARE * RECOMPUTE_WEIGHT * tokens
         chosen = max((w for w in candidates if costs[w] <= good_enough), key=Destination.room)
+        if home and costs[home] <= good_enough + KEYED_TOKENS:
+            chosen = home
 
         cold_tokens = max(tokens - held[chosen] * self._block_tokens, 0)
         chosen._placed += 1
@@ -130,6 +142,11 @@ class Router:
             share = 1 / (1 + self._users[name])
             savings.append(savings[-1] + RECOMPUTE_WEIGHT * self._block_tokens * share)
         return savings
+
+
+def home_of(routing_key: str, workers: Sequence[str]) -> str:
+    """The same for every router. A worker that comes or goes moves only its own keys."""
+    return max(workers, key=lambda name: blake2b(f"{name}/{routing_key}".encode()).digest())
 
 
 def _discount(counts: Counter[int], names: Sequence[int]) -> None:

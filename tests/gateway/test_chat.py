@@ -140,7 +140,7 @@ def test_the_forms_that_real_clients_send_render_like_the_plain_one(ask, http):
     assert reply["choices"][0]["message"]["content"] == text(expected)
     length = expected.usage.prompt_tokens
     assert reply["usage"]["prompt_tokens"] == length
-    assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": length - 1}
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == length - 1
 
 
 def test_an_end_of_turn_marker_in_a_message_is_ordinary_text(ask):
