@@ -9,6 +9,8 @@ x-settings: &settings
 x-site-settings: &site-settings
   <<: *settings
   CLM_DATABASE_URL: postgres://clm:${POSTGRES_PASSWORD:?see docs/deployment.md}@postgres/clm
+  CLM_LOG_DAYS: ${CLM_LOG_DAYS:-}
+  CLM_OTLP_ENDPOINT: ${CLM_OTLP_ENDPOINT:-}
 
 x-clm: &clm
   build: .

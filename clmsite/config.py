@@ -51,6 +51,7 @@ class Config(BaseSettings):
     admin_password: Secret = None
     metrics_token: Secret = None
 
+    otlp_endpoint: Annotated[HttpUrl | None, Field(repr=False)] = None
     log_days: Annotated[int, Field(ge=1, le=36_500)] | None = None
 
     max_body_bytes: PositiveInt = 16 * 1024 * 1024

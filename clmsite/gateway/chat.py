@@ -26,13 +26,19 @@ HEADER_WAIT_SECONDS = 10.0
 
 
 async def complete(
-    caller: Caller, body: bytes, source: str = Source.API, *, received: float | None = None
+    caller: Caller,
+    body: bytes,
+    source: str = Source.API,
+    *,
+    received: float | None = None,
+    traceparent: str = "",
 ) -> HttpResponseBase:
     """The response, errors included. Cancelling the task cancels the reply.
 
     `received` is the `time.perf_counter()` from which the request is timed.
     """
     exchange = Exchange(caller, source, received)
+    exchange.traceparent = traceparent
     try:
         response = await _answer(exchange, body)
     except asyncio.CancelledError:

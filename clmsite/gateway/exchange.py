@@ -16,7 +16,7 @@ from clmsite.gateway import metrics, rate_limits
 from clmsite.gateway.accounting import account
 from clmsite.gateway.errors import ApiError, internal_error
 from clmsite.gateway.tool_calls import CallSyntax
-from clmsite.monitoring import recorder
+from clmsite.monitoring import recorder, tracing
 from clmsite.monitoring.models import RequestRecord, Status
 from clmsite.tenants.access import Caller
 from clmsite.workers.interface import DEADLINE_PASSED, WORKER_LOST, Dispatcher
@@ -43,6 +43,7 @@ class Exchange:
             source=source,
             policy_version=caller.policy_version,
         )
+        self.traceparent = ""
         self.choices: list[Choice] = []
         self.call_syntax: CallSyntax | None = None
         """Set when the choices may call tools."""
@@ -176,6 +177,7 @@ class Exchange:
         rate_limits.spend_tokens(self.caller, record.completion_tokens)
         metrics.observe(tenant, record)
         recorder.record(record)
+        tracing.export(record, tenant, self.traceparent)
         while self.on_close:
             self.on_close.pop()()
 

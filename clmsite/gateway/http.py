@@ -37,6 +37,10 @@ class Call:
         scheme, _, token = self._headers.get(b"authorization", b"").partition(b" ")
         return token.strip().decode("latin-1") if scheme.lower() == b"bearer" else ""
 
+    @property
+    def traceparent(self) -> str:
+        return self._headers.get(b"traceparent", b"").decode("latin-1")
+
     async def read_body(self, limit: int) -> bytes:
         if int(self._headers.get(b"content-length", 0)) > limit:
             raise body_too_large(limit)

@@ -14,6 +14,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from clmsite.gateway.reuse_metrics import ReuseSeries
 from clmsite.monitoring.models import RequestRecord, Status
 from clmsite.tenants.models import DEFAULT_SLUG
 from clmsite.workers.selectors import worker_statuses
@@ -39,18 +40,28 @@ _totals = {
     }.items()
 }
 _durations = {
-    field: Histogram(name, meaning, ["tenant"], registry=_BY_TENANT, buckets=_SECONDS)
+    field: Histogram(name, meaning, ["tenant", "cache"], registry=_BY_TENANT, buckets=_SECONDS)
     for field, name, meaning in [
         ("first_token_ms", "clm_first_token_seconds", "Time to the first token of a reply."),
         ("total_ms", "clm_request_seconds", "Time to the end of a reply."),
     ]
 }
+_stages = Histogram(
+    "clm_stage_seconds",
+    "Time in each stage of a reply.",
+    ["tenant", "stage"],
+    registry=_BY_TENANT,
+    buckets=(0.001, 0.0025, 0.005, *_SECONDS),
+)
+_reuse = ReuseSeries()
+_BY_TENANT.register(_reuse)
 _WORKER_GAUGES = {
     "waiting": "Sequences in the queue.",
     "running": "Sequences in the batch.",
     "used_tokens": "Pool slots that running requests hold.",
     "cached_tokens": "Pool slots that only the prefix cache holds.",
     "pool_tokens": "Slots in the KV pool.",
+    "peak_memory_bytes": "The most memory that it has taken since it started.",
 }
 
 
@@ -58,15 +69,19 @@ def observe(tenant: str, record: RequestRecord) -> None:
     _requests.labels(tenant, record.status).inc()
     for field, counter in _totals.items():
         counter.labels(tenant).inc(getattr(record, field))
+    _reuse.tally(tenant).add(record)
     if record.status == Status.OK:
         for field, histogram in _durations.items():
-            histogram.labels(tenant).observe(getattr(record, field) / 1000)
+            histogram.labels(tenant, record.cache).observe(getattr(record, field) / 1000)
+        for stage, ms in record.timings_ms.items():
+            _stages.labels(tenant, stage).observe(ms / 1000)
 
 
 def exposition(tenant: str | None) -> bytes:
     """One tenant's series or, for None, all of them and the workers'."""
     for metric in (active_requests, *_totals.values()):
         metric.labels(tenant or DEFAULT_SLUG)  # Shown as zero before the first request.
+    _reuse.tally(tenant or DEFAULT_SLUG)
     return generate_latest(_View(tenant))
 
 
@@ -87,6 +102,7 @@ def _worker_series() -> list[Metric]:
     by_worker = ["worker"]
     ready = GaugeMetricFamily("clm_worker_ready", "1 if it can answer.", labels=by_worker)
     restarts = CounterMetricFamily("clm_worker_restarts", "Restarts.", labels=by_worker)
+    busy = CounterMetricFamily("clm_worker_busy_seconds", "Time in passes.", labels=by_worker)
     gauges = {
         field: GaugeMetricFamily(f"clm_worker_{field}", meaning, labels=by_worker)
         for field, meaning in _WORKER_GAUGES.items()
@@ -95,6 +111,7 @@ def _worker_series() -> list[Metric]:
         ready.add_metric([worker.name], worker.state == "ready")
         restarts.add_metric([worker.name], worker.restarts)
         if worker.stats:
+            busy.add_metric([worker.name], worker.stats.busy_seconds)
             for field, gauge in gauges.items():
                 gauge.add_metric([worker.name], getattr(worker.stats, field))
-    return [ready, restarts, *gauges.values()]
+    return [ready, restarts, busy, *gauges.values()]

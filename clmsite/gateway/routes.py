@@ -27,7 +27,7 @@ async def chat_completions(call: Call) -> HttpResponseBase:
         body = await call.read_body(settings.CLM.max_body_bytes)
     except ApiError as error:
         return chat.refuse(caller, error)
-    return await chat.complete(caller, body, received=call.received)
+    return await chat.complete(caller, body, received=call.received, traceparent=call.traceparent)
 
 
 async def list_models(call: Call) -> HttpResponseBase:
