@@ -57,6 +57,7 @@ class Config(BaseSettings):
     max_body_bytes: PositiveInt = 16 * 1024 * 1024
     max_messages: PositiveInt = 10_000
     max_queue: PositiveInt = 256
+    miss_memory_mb: Annotated[int, Field(ge=0)] = 64
     request_seconds: Annotated[float, Field(gt=0, le=7 * 86400)] = 3600
 
     @field_validator("data_dir")

@@ -32,6 +32,7 @@ INSTALLED_APPS = [
     "clmsite.gateway",
     "clmsite.history",
     "clmsite.jobs",
+    "clmsite.misses",
     "clmsite.monitoring",
     "clmsite.patterns",
     "clmsite.rollups",

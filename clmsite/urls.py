@@ -5,7 +5,9 @@ from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import DefaultRouter
 
 from clmsite.console.api import ApiRootView
+from clmsite.costs.api import CostViewSet
 from clmsite.jobs.api import JobViewSet, RunViewSet
+from clmsite.misses.api import MissViewSet
 from clmsite.monitoring.api import RequestViewSet
 from clmsite.patterns.api import routes as pattern_routes
 from clmsite.tenants.api import ApiKeyViewSet, TenantViewSet
@@ -15,6 +17,8 @@ api = DefaultRouter()
 api.include_format_suffixes = False
 api.APIRootView = ApiRootView
 api.register("requests", RequestViewSet, basename="request")
+api.register("misses", MissViewSet, basename="miss")
+api.register("costs", CostViewSet, basename="cost")
 api.register("tenants", TenantViewSet, basename="tenant")
 api.register("keys", ApiKeyViewSet, basename="key")
 api.register("workers", WorkerViewSet, basename="worker")
@@ -26,6 +30,8 @@ urlpatterns = [
     path("", include("clmsite.console.urls")),
     path("", include("clmsite.tenants.urls")),
     path("requests/", include("clmsite.monitoring.urls")),
+    path("misses/", include("clmsite.misses.urls")),
+    path("costs/", include("clmsite.costs.urls")),
     path("patterns/", include("clmsite.patterns.urls")),
     path("workers/", include("clmsite.workers.urls")),
     path("jobs/", include("clmsite.jobs.urls")),

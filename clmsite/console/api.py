@@ -1,17 +1,34 @@
 """What all of the console's REST API shares."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+from django import forms
 from django.core.exceptions import ValidationError
+from drf_spectacular.openapi import AutoSchema
 from rest_framework import serializers, views
 from rest_framework.response import Response
 from rest_framework.routers import APIRootView
 
 from clmsite.console.roles import IsViewer
 
+Form = TypeVar("Form", bound=forms.Form)
+
 
 class ApiRootView(APIRootView):
     permission_classes = [IsViewer]
+
+
+class OneObjectSchema(AutoSchema):
+    """For a view set whose own route answers with one report, not with a list."""
+
+    def _is_list_view(self, serializer: Any = None) -> bool:
+        return getattr(self.view, "action", "") != "list" and super()._is_list_view(serializer)
+
+
+def valid_query(form: Form) -> Form:
+    if not form.is_valid():
+        raise ValidationError(form.errors.as_data())
+    return form
 
 
 def refuse_unknown_fields(serializer: serializers.Serializer[Any]) -> None:

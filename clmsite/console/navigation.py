@@ -23,6 +23,8 @@ NAVIGATION = {
     "Monitor": [
         NavItem("Overview", "home", "home"),
         NavItem("Requests", "requests:list", "list-details"),
+        NavItem("Misses", "misses:causes", "target-off"),
+        NavItem("Cost", "costs:spend", "coin"),
     ],
     "Reuse": [
         NavItem("Patterns", "patterns:home", "quote"),

@@ -10,7 +10,7 @@ from django.http import HttpRequest
 PAGE_SIZE = 50
 
 
-def paginate(request: HttpRequest, rows: QuerySet[Any]) -> Page[Any]:
+def paginate(request: HttpRequest, rows: QuerySet[Any] | list[Any]) -> Page[Any]:
     """The page that `?page=` names. Draw its links with console/_pagination.html."""
     return Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page"))
 

@@ -2,6 +2,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 
 from clmsite.costs.pricing import Prices
+from clmsite.tenants.models import Tenant
 
 _PRICE_RANGE = [MinValueValidator(0), MaxValueValidator(1_000_000_000)]
 
@@ -27,3 +28,44 @@ class PriceList(models.Model):
 
     def __str__(self) -> str:
         return f"Prices of {self.created:%Y-%m-%d}"
+
+
+class DailyTokens(models.Model):
+    """Sums of request records, by the day in UTC."""
+
+    day = models.DateField()
+    tenant = models.ForeignKey(Tenant, on_delete=models.CASCADE, related_name="+")
+    # Empty for the tenant's whole prompts. A context's id for the part of them that it made up.
+    context = models.CharField(max_length=64, blank=True)
+
+    requests = models.PositiveBigIntegerField(default=0)
+    prompt_tokens = models.PositiveBigIntegerField(default=0)
+    cached_tokens = models.PositiveBigIntegerField(default=0)
+    cache_write_tokens = models.PositiveBigIntegerField(default=0)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["day", "tenant", "context"], name="one_token_sum")
+        ]
+
+    def __str__(self) -> str:
+        return f"Tokens of {self.day}"
+
+
+class KvSize(models.Model):
+    """As a worker last reported it, so that storage has a price after its model has gone."""
+
+    model = models.TextField(unique=True)
+    bytes_per_token = models.PositiveBigIntegerField()
+
+    def __str__(self) -> str:
+        return self.model
+
+
+class Mark(models.Model):
+    """One row: the last request record that `DailyTokens` includes."""
+
+    record_id = models.BigIntegerField(default=0)
+
+    def __str__(self) -> str:
+        return f"Up to record {self.record_id}"

@@ -76,6 +76,7 @@ def report(record: RequestRecord) -> Json:
         "forward_passes": record.forward_passes,
         "spliced_tokens": record.reuse["spliced_tokens"],
         "miss_reason": record.miss_reason or None,
+        "miss": record.reuse.get("miss"),
         "submitted_tokens": record.submitted_tokens,
         "dropped_messages": record.dropped_messages,
         "loaded_tokens": record.reuse.get("tiers", {}),

@@ -56,6 +56,8 @@ class Exchange:
         self.changed = asyncio.Event()
         self.before_success: Callable[[], Awaitable[None]] | None = None
         """Runs before the client learns that its reply is complete, and may raise `ApiError`."""
+        self.before_record: list[Callable[[], None]] = []
+        """These run when the record has its counts, and may add to it."""
         self.on_close: list[Callable[[], None]] = []
         self._concluding: asyncio.Task[None] | None = None
         self._prompt_tokens = 0
@@ -175,6 +177,8 @@ class Exchange:
         if record.messages is not None:
             record.replies = ["".join(choice.texts) for choice in self.choices]
         rate_limits.spend_tokens(self.caller, record.completion_tokens)
+        while self.before_record:
+            self.before_record.pop()()
         metrics.observe(tenant, record)
         recorder.record(record)
         tracing.export(record, tenant, self.traceparent)

@@ -17,6 +17,7 @@ from clmsite.gateway.prompting import build_prompt, prediction
 from clmsite.gateway.schema import ChatRequest
 from clmsite.gateway.stages import INLINE_BODY_BYTES, INLINE_MESSAGES, call
 from clmsite.layers.visit import Visit
+from clmsite.misses import watching as misses
 from clmsite.tenants.access import Caller
 from clmsite.tenants.policy import Policy
 
@@ -60,6 +61,8 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     )
     check_request(request, model.info)
     record.parameters = _parameters(sampling, policy)
+    salt = chat.cache_salt or ""
+    misses.watch(exchange, misses.Sent(request, model.info, messages, chat.offer.tools, salt))
     return chat, request
 
 

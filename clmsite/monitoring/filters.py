@@ -64,6 +64,8 @@ class RequestFilter(filters.FilterSet):  # type: ignore[misc]
         empty_label="All",
     )
     slower_than = filters.NumberFilter("total_ms", "gt", label="Slower than, ms", min_value=0)
+    miss_reason = filters.CharFilter()
+    habit = filters.CharFilter("reuse__miss__habit", label="Habit")
     conversation = filters.CharFilter()
     key = filters.NumberFilter("key_id", min_value=1, max_value=2**62, decimal_places=0)
     after = filters.IsoDateTimeFilter("created", "gte", validators=_MOMENTS)

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 
 from clmsite.history import services as history
+from clmsite.misses import services as misses
 from clmsite.monitoring.models import RequestRecord
 from clmsite.tenants.models import Tenant
 
@@ -19,6 +20,7 @@ def purge_expired_text() -> int:
 
 def purge_tenant_text(tenant: Tenant) -> int:
     history.purge(tenant)
+    misses.purge(tenant)
     expired = RequestRecord.objects.filter(tenant=tenant, messages__isnull=False).order_by()
     if tenant.store_text:
         expired = expired.filter(created__lt=timezone.now() - timedelta(days=tenant.retention_days))

@@ -5,6 +5,7 @@ from clmsite.console.pages import paginate
 from clmsite.console.roles import signed_in_user, viewer_required
 from clmsite.history import drawing
 from clmsite.layers import selectors as layers
+from clmsite.misses.explanation import explain
 from clmsite.monitoring import breakdown
 from clmsite.monitoring.filters import RequestFilter
 from clmsite.monitoring.models import RequestRecord
@@ -35,6 +36,7 @@ def request_detail(request: HttpRequest, request_id: str) -> HttpResponse:
         "record": record,
         "plan": drawing.draw(record),
         "layers": layers.outcomes(record),
+        "miss": explain(record, with_text=signed_in_user(request).is_reviewer),
         "stages": breakdown.stages(record),
         "parameters": breakdown.parameters(record),
         "transcript": breakdown.transcript(record) if signed_in_user(request).is_reviewer else [],

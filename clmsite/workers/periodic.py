@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 from django.db import InterfaceError, OperationalError, connection
 
+from clmsite.costs import services as costs
 from clmsite.jobs.local import run_waiting
+from clmsite.misses import journal
+from clmsite.misses import services as misses
 from clmsite.monitoring.retention import purge_expired_text
 from clmsite.patterns import learning, rollups, watching
 from clmsite.rollups.sampling import sample_workers
@@ -39,6 +42,11 @@ JOBS = [
     PeriodicJob(manifest.deliver, pause_seconds=1, in_each_server=True),
     PeriodicJob(watching.check_files, pause_seconds=1),
     PeriodicJob(rollups.roll_up, pause_seconds=5),
+    PeriodicJob(journal.share_sightings, pause_seconds=1, in_each_server=True),
+    PeriodicJob(journal.prune, pause_seconds=120),
+    PeriodicJob(misses.roll_up, pause_seconds=5),
+    PeriodicJob(costs.roll_up, pause_seconds=5),
+    PeriodicJob(costs.note_kv_sizes, pause_seconds=30, in_each_server=True),
     PeriodicJob(learning.learn_if_missing, pause_seconds=300),
     PeriodicJob(run_waiting, pause_seconds=1),
 ]

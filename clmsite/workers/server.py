@@ -13,6 +13,7 @@ from clm_engine.protocol import EngineConfig, EngineInfo
 from clmsite.asgi import application
 from clmsite.gateway import rate_limits
 from clmsite.layers.hub import HUB
+from clmsite.misses import journal
 from clmsite.monitoring import recorder
 from clmsite.workers import periodic, registry
 from clmsite.workers.local import LocalWorker
@@ -97,6 +98,7 @@ def _run(listener: socket.socket, supervise: _Supervise) -> None:
     finally:
         registry.install(None)
         recorder.flush()
+        journal.flush()
 
 
 async def _serve(web: _WebServer, listener: socket.socket, supervise: _Supervise) -> None:

@@ -15,6 +15,7 @@ from clmsite.tenants import services
 ROLES = ["visitor", "viewer", "reviewer", "admin"]
 OWN_MODULES = ("clmsite.console", "clmsite.monitoring", "clmsite.tenants", "django.", "drf_")
 OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
+OWN_MODULES += ("clmsite.costs", "clmsite.misses")
 
 # The least role, and what that role gets for an empty body.
 ROUTES = [
@@ -25,6 +26,16 @@ ROUTES = [
     ("GET", "/password/", "viewer", 200),
     ("GET", "/requests/", "viewer", 200),
     ("GET", "/requests/chatcmpl-1/", "viewer", 200),
+    ("GET", "/misses/", "viewer", 200),
+    ("GET", "/api/misses/", "viewer", 200),
+    ("GET", "/api/misses/chatcmpl-1/", "viewer", 404),
+    ("GET", "/costs/", "viewer", 200),
+    ("GET", "/costs/prices/", "admin", 200),
+    ("POST", "/costs/prices/", "admin", 200),
+    ("GET", "/api/costs/", "viewer", 200),
+    ("GET", "/api/costs/contexts/", "viewer", 200),
+    ("GET", "/api/costs/prices/", "viewer", 200),
+    ("PATCH", "/api/costs/prices/", "admin", 200),
     ("GET", "/playground/", "reviewer", 200),
     ("POST", "/playground/chat/?tenant=gone", "reviewer", 404),
     ("GET", "/workers/", "viewer", 200),

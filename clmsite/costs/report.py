@@ -1,0 +1,120 @@
+"""Spend with and without the cache, by tenant and by context."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+from functools import cached_property
+
+from django.db.models import Q, Sum
+from django.utils import timezone
+
+from clmsite.contexts.models import Context, Version, VersionState
+from clmsite.costs import selectors
+from clmsite.costs.models import DailyTokens
+from clmsite.costs.pricing import MILLION, Prices, Spend, spend
+from clmsite.tenants.models import Tenant
+
+_COUNTS = ["requests", "prompt_tokens", "cached_tokens", "cache_write_tokens"]
+_PRICED = [*_COUNTS[1:], "warmed_tokens", "byte_seconds"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    prices: Prices
+    usage: Counter[str]
+    tenant: str = ""
+
+    @cached_property
+    def spend(self) -> Spend:
+        return spend(self.prices, **{name: self.usage[name] for name in _PRICED})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextLine(Line):
+    context: Context
+    ended: bool
+
+    @property
+    def pays_back(self) -> bool:
+        return self.spend.saving >= 0
+
+    @property
+    def hits_to_pay_back(self) -> int | None:
+        """How many more would make up the loss. None if it has none, or none could."""
+        saved = self.context.held_tokens * (self.prices.input - self.prices.cache_read) / MILLION
+        if self.pays_back or self.ended or saved <= 0:
+            return None
+        return math.ceil(-self.spend.saving / saved)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    since: date
+    prices: Prices
+    total: Line
+    tenants: list[Line]
+    """Those that would spend most without the cache come first."""
+    contexts: list[ContextLine]
+    """Those that lose most come first."""
+
+    @property
+    def losing_contexts(self) -> int:
+        return sum(not line.pays_back for line in self.contexts)
+
+
+def report(since: date, tenant: Tenant | None = None) -> Report:
+    prices, now, start = (
+        selectors.current_prices(),
+        timezone.now(),
+        datetime.combine(since, time(), UTC),
+    )
+    own = Q(tenant=tenant) if tenant else Q()
+    by_tenant: dict[int, Counter[str]] = defaultdict(Counter)
+    by_context: dict[str, Counter[str]] = defaultdict(Counter)
+    days = DailyTokens.objects.filter(own, day__gte=since).values_list("tenant", "context")
+    for tenant_id, context_id, *counts in days.annotate(*map(Sum, _COUNTS)):
+        usage = by_context[context_id] if context_id else by_tenant[tenant_id]
+        usage.update(dict(zip(_COUNTS, counts, strict=True)))
+
+    held = Context.objects.filter(own).exclude(ended__lt=start).exclude(expires__lt=start)
+    contexts = {context.pk: context for context in held}
+    versions = Version.objects.filter(context__in=held).exclude(state=VersionState.FAILED)
+    sizes = selectors.stored_kv_sizes() | selectors.served_kv_sizes()
+    ends = {pk: context.held_until(now) for pk, context in contexts.items()}
+    # Newest first: a version is kept until the one after it is made.
+    for pk, created, model, tokens, reused in versions.order_by("-number").values_list(
+        "context", "created", "model", "held_tokens", "reused_tokens"
+    ):
+        if context := contexts.get(pk):
+            seconds = max((ends[pk] - max(created, start)).total_seconds(), 0)
+            upkeep = {
+                "byte_seconds": round(tokens * sizes.get(model, 0) * seconds),
+                "warmed_tokens": max(tokens - reused, 0) if created >= start else 0,
+            }
+            by_context[context.public_id].update(upkeep)
+            by_tenant[context.tenant_id].update(upkeep)
+            ends[pk] = min(ends[pk], created)
+
+    slugs = dict(Tenant.objects.values_list("pk", "slug"))
+    tenant_lines = [
+        Line(prices=prices, usage=usage, tenant=slugs.get(pk, ""))
+        for pk, usage in by_tenant.items()
+    ]
+    context_lines = [
+        ContextLine(
+            prices=prices,
+            usage=by_context[context.public_id],
+            tenant=slugs.get(context.tenant_id, ""),
+            context=context,
+            ended=context.held_until(now) < now,
+        )
+        for context in contexts.values()
+    ]
+    return Report(
+        since=since,
+        prices=prices,
+        total=Line(prices=prices, usage=sum(by_tenant.values(), Counter())),
+        tenants=sorted(tenant_lines, key=lambda line: -line.spend.without_cache),
+        contexts=sorted(context_lines, key=lambda line: line.spend.saving),
+    )

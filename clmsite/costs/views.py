@@ -1,0 +1,34 @@
+from dataclasses import asdict
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+
+from clmsite.console.pages import paginate
+from clmsite.console.roles import admin_required, signed_in_user, viewer_required
+from clmsite.costs import selectors, services
+from clmsite.costs.forms import CostsForm, PricesForm
+
+
+@viewer_required
+def spend(request: HttpRequest) -> HttpResponse:
+    form = CostsForm(request.GET)
+    report = form.report() if form.is_valid() else None
+    context = {
+        "form": form,
+        "report": report,
+        "page": paginate(request, report.contexts if report else []),
+        "edit": selectors.last_edit(),
+    }
+    return render(request, "costs/spend.html", context)
+
+
+@admin_required
+def prices(request: HttpRequest) -> HttpResponse:
+    sent = request.POST if request.method == "POST" else None
+    form = PricesForm(sent, initial=asdict(selectors.current_prices()))
+    if form.is_valid():
+        services.set_prices(signed_in_user(request).username, **form.cleaned_data)
+        messages.success(request, "The prices are saved.")
+        return redirect("costs:spend")
+    return render(request, "costs/prices.html", {"form": form})

@@ -1,0 +1,1 @@
+"""Why a request computed what the cache could have held."""

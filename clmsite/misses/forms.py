@@ -1,0 +1,16 @@
+from django import forms
+from django.utils import timezone
+
+from clmsite.console.forms import TenantAndPeriodForm
+from clmsite.misses import selectors
+from clmsite.monitoring.filters import PERIODS
+
+
+class MissesForm(TenantAndPeriodForm):
+    period = forms.ChoiceField(
+        choices=[(name, f"Past {name}") for name in PERIODS], required=False, initial="day"
+    )
+
+    def summary(self) -> selectors.Summary:
+        since = timezone.now() - PERIODS[self.cleaned_data["period"]]
+        return selectors.summary(since, self.cleaned_data["tenant"])

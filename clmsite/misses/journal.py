@@ -1,0 +1,114 @@
+"""Shares this gateway's memory of prompts with the others, and with its own next start."""
+
+import logging
+import threading
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+from django.conf import settings
+from django.db import Error as DatabaseFailure
+from django.db import transaction
+from django.utils import timezone
+
+from clmsite.misses.memory import Memory
+from clmsite.misses.models import SightingBatch, ToolList
+from clmsite.misses.sketch import split
+from clmsite.tenants.models import Tenant
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+MAX_PENDING = 5000
+KEEP = timedelta(days=30)
+OVERLAP = 200
+"""On PostgreSQL a batch can appear after one with a later id, so the last ids are read again."""
+
+_ENTRIES = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]])
+
+
+class Journal:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._pending: deque[tuple[int, list[bytes], bytes]] = deque(maxlen=MAX_PENDING)
+        self._tools: deque[tuple[int, str, Any]] = deque(maxlen=MAX_PENDING // 10)
+        self._read: set[int] = set()
+        self._floor = 0
+        self._busy = threading.Lock()
+
+    def note(self, tenant_id: int, keys: list[bytes], sighting: bytes) -> None:
+        self._pending.append((tenant_id, keys, sighting))
+
+    def note_tools(self, tenant_id: int, digest: str, tools: Sequence[Mapping[str, Any]]) -> None:
+        self._tools.append((tenant_id, digest, tools))
+
+    def share_sightings(self) -> None:
+        with self._busy:
+            self._take_in()
+            self._write()
+
+    def flush(self) -> None:
+        try:
+            with self._busy:
+                self._write()
+        except DatabaseFailure as error:
+            logger.warning("The last prompts will not be remembered: %s", error)
+
+    def _take_in(self) -> None:
+        batches = SightingBatch.objects.filter(pk__gt=self._floor, format=FORMAT).order_by("pk")
+        unread = batches.exclude(pk__in=self._read).values_list("pk", "entries")
+        for pk, entries in unread.iterator(chunk_size=50):
+            for keys, sighting in _ENTRIES.decode(entries):
+                self._memory.add(split(keys), sighting)
+            self._read.add(pk)
+        self._floor = max(self._floor, max(self._read, default=0) - OVERLAP)
+        self._read = {pk for pk in self._read if pk > self._floor}
+
+    def _write(self) -> None:
+        entries = defaultdict(list)
+        for _ in range(len(self._pending)):
+            tenant_id, keys, sighting = self._pending.popleft()
+            entries[tenant_id].append((b"".join(keys), sighting))
+        used = [self._tools.popleft() for _ in range(len(self._tools))]
+        tools = {(tenant_id, digest): definitions for tenant_id, digest, definitions in used}
+        if not (entries or tools):
+            return
+        with transaction.atomic():
+            # Since the request began, its tenant may have gone or switched storage off.
+            tenants = Tenant.objects.filter(pk__in={*entries, *(key[0] for key in tools)})
+            stores_text = dict(tenants.select_for_update().values_list("pk", "store_text"))
+            batches = [
+                SightingBatch(tenant_id=pk, format=FORMAT, size=len(data), entries=data)
+                for pk in entries.keys() & stores_text.keys()
+                if (data := msgspec.msgpack.encode(entries[pk]))
+            ]
+            SightingBatch.objects.bulk_create(batches)
+            for (pk, digest), definitions in tools.items():
+                if stores_text.get(pk):
+                    _keep_tools(pk, digest, definitions)
+        self._read.update(batch.pk for batch in batches)
+
+
+def _keep_tools(tenant_id: int, digest: str, definitions: Any) -> None:
+    if not ToolList.objects.filter(tenant=tenant_id, digest=digest).update(used=timezone.now()):
+        text = msgspec.json.format(msgspec.json.encode(definitions), indent=1).decode()
+        ToolList.objects.create(tenant_id=tenant_id, digest=digest, text=text)
+
+
+def prune() -> None:
+    """Delete the batches that a starting gateway would have no room for."""
+    SightingBatch.objects.filter(created__lt=timezone.now() - KEEP).delete()
+    room = memory.budget_bytes
+    for pk, size in list(SightingBatch.objects.order_by("-pk").values_list("pk", "size")):
+        room -= size
+        if room < 0:
+            SightingBatch.objects.filter(pk__lte=pk).delete()
+            return
+
+
+memory = Memory(settings.CLM.miss_memory_mb << 20)
+_journal = Journal(memory)
+note, note_tools = _journal.note, _journal.note_tools
+share_sightings, flush = _journal.share_sightings, _journal.flush

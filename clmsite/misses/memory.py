@@ -1,0 +1,63 @@
+"""The prompts seen lately, found by their hashes, in a bounded amount of memory."""
+
+import threading
+from collections.abc import Iterable
+
+import msgspec
+
+from clmsite.misses.sketch import Outline
+
+KEY_BYTES = 100
+"""A key's object and its share of a dictionary."""
+_BYTES_OBJECT = 40
+
+
+class Sighting(msgspec.Struct, kw_only=True, array_like=True, gc=False):
+    """An earlier request. It is stored, so a change here needs a new `journal.FORMAT`."""
+
+    request_id: str
+    model: str
+    conversation: str
+    contexts: list[tuple[str, int]]
+    """Ids and versions."""
+    dropped: int
+    """Messages that the window left out."""
+    roles: str
+    digests: bytes
+    outlines: dict[int, Outline]
+    tokens: int
+    tokens_hash: bytes
+    worker: str = ""
+    ended: float = 0.0
+    """Unix time."""
+    ttl: float | None = None
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Sighting).decode
+
+
+class Memory:
+    """Maps each key to the latest sighting that had it. Any thread may use it.
+
+    There are two generations. When the young one has used half the budget, the old one goes.
+    """
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self._young: dict[bytes, bytes] = {}
+        self._old: dict[bytes, bytes] = {}
+        self._young_bytes = 0
+        self._adding = threading.Lock()
+
+    def add(self, keys: Iterable[bytes], sighting: bytes) -> None:
+        with self._adding:
+            known = len(self._young)
+            self._young.update(dict.fromkeys(keys, sighting))
+            self._young_bytes += (len(self._young) - known) * KEY_BYTES
+            self._young_bytes += len(sighting) + _BYTES_OBJECT
+            if self._young_bytes > self.budget_bytes // 2:
+                self._old, self._young, self._young_bytes = self._young, {}, 0
+
+    def get(self, key: bytes) -> bytes | None:
+        return self._young.get(key) or self._old.get(key)
