@@ -42,9 +42,8 @@ class Case:
     found: Findings
     began: float
     cached_tokens: int
-    held_tokens: int = 0
-    """Those of its named contexts, which were computed ahead and outlive any TTL."""
-    cached_held_tokens: int = 0
+    lacks_context: list[bool]
+    """For each named context. The first is computed ahead, and outlives any TTL."""
 
     @property
     def computed_tokens(self) -> int:
@@ -61,20 +60,18 @@ def diagnose(case: Case) -> Miss | None:
     misses = [miss for miss in (_gone(case), _changed(case, cold)) if miss]
     if misses:
         return max(misses, key=lambda miss: miss.tokens)
-    if case.held_tokens - case.cached_held_tokens >= PAGE_TOKENS:
-        return Miss(reason=Reason.EVICTED, tokens=case.held_tokens - case.cached_held_tokens)
     return Miss(reason=Reason.FIRST_SEEN, tokens=case.computed_tokens) if cold else None
 
 
 def _gone(case: Case) -> Miss | None:
     """The very same tokens had been computed."""
-    earlier = case.found.computed_by
+    earlier = case.found.last_to_use(case.cached_tokens + PAGE_TOKENS)
     lost = min(case.found.computed_tokens, case.served.tokens - 1) - case.cached_tokens
     # Tiers keep whole pages, so the end of a prefix may be missing from a hit.
     if earlier is None or (lost < PAGE_TOKENS and lost <= case.cached_tokens):
         return None
     idle = max(case.began - earlier.ended, 0)
-    held = case.held_tokens - case.cached_held_tokens >= PAGE_TOKENS
+    held = any(case.lacks_context[:1])
     reason, habit = Reason.EVICTED, None
     if earlier.ttl is not None and idle >= earlier.ttl and not held:
         reason, habit = Reason.EXPIRED, Habit.SHORT_TTL if idle <= LONGEST_PAUSE_SECONDS else None
@@ -141,6 +138,7 @@ def _explains(
 ) -> bool:
     """Whether the two prompts are related, and not just alike in a greeting or a stock phrase."""
     served, earlier, known = case.served, nearest.earlier, case.found.known_parts
+    instructs = reason in (Reason.SYSTEM_CHANGED, Reason.TOOLS_CHANGED)
     if reason == Reason.WINDOW_CUT:
         return True
     if reason == Reason.HISTORY_CHANGED and served.conversation == earlier.conversation:
@@ -151,9 +149,9 @@ def _explains(
         and dict(served.contexts).keys() != dict(earlier.contexts).keys()
     ):
         known = max(known, _opening(case.prompt))
-    if max(known, nearest.at) >= len(case.prompt.roles) - 1:
+    if max(known, 0 if cold and instructs else nearest.at) >= len(case.prompt.roles) - 1:
         return share >= RELATED_SHARE and case.tokens_in(moved) >= DOCUMENT_TOKENS
-    if reason in (Reason.SYSTEM_CHANGED, Reason.TOOLS_CHANGED):
+    if instructs:
         alike = nearest.shared >= RELATED_SHARE * sum(case.prompt.sizes)
         if (cold and alike) or (moved and nearest.only_difference):
             return True
@@ -183,6 +181,8 @@ def _covers(case: Case, size: float) -> bool:
 
 def _is_cold(case: Case) -> bool:
     """Whether it lacked the start that a new question would find warm."""
+    if case.lacks_context:
+        return any(case.lacks_context)
     prompt = case.prompt
     opening = _opening(prompt)
     if size := sum(prompt.sizes[:opening]):

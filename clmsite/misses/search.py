@@ -21,16 +21,22 @@ _CHECKPOINTS = [*range(16, 256, 16), *(n << shift for shift in range(4, 20) for 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    computed_by: Sighting | None
-    """The latest request to leave the longest prefix of this prompt in the cache."""
+    prefixes: list[tuple[int, bytes]]
+    """Lengths up to which it had been computed, each with the latest request to go that far."""
     computed_tokens: int
-    """That prefix has at least this length."""
+    """The longest such prefix has at least this length."""
     known_parts: int
     """How many of the first parts have been served, in this order, by this model."""
     next_turn: bool
     """It adds one reply, and what answers that, to a prompt that was served."""
     neighbours: list[Sighting]
     """Those that share most text with it, wherever that text stands."""
+
+    def last_to_use(self, tokens: int) -> Sighting | None:
+        """The latest request that had the first `tokens` of this prompt, or as many as any had."""
+        users = [found for length, found in self.prefixes if length >= tokens]
+        users += [found for _, found in self.prefixes[-1:]]
+        return stored.decode(users[0]) if users else None
 
 
 class Keys:
@@ -64,7 +70,8 @@ class Keys:
         return [*self.when_sent(), *self._prefixes, *self._chains, self._whole(len(self.digests))]
 
     def find(self, memory: Memory) -> Findings:
-        at, computed_by = _deepest(memory, self._prefixes)
+        looked_up = zip(self._lengths, map(memory.get, self._prefixes), strict=True)
+        prefixes = [(length, found) for length, found in looked_up if found]
         known, continued = _deepest(memory, self._chains)
         votes: Counter[bytes] = Counter()
         for key, weight in self._weights.items():
@@ -72,11 +79,10 @@ class Keys:
                 votes[found] += weight
         likeliest = [found for found, _ in votes.most_common(NEIGHBOURS)]
         neighbours = dict.fromkeys([*likeliest, memory.get(self._chat), continued])
-        earlier = stored.decode(computed_by) if computed_by else None
         last_reply = self._prompt.roles.rfind(ASSISTANT)
         return Findings(
-            computed_by=earlier,
-            computed_tokens=self._shared_tokens(earlier, self._lengths[at]) if earlier else 0,
+            prefixes=prefixes,
+            computed_tokens=self._shared_tokens(*prefixes[-1]) if prefixes else 0,
             known_parts=self._parts[known] + 1 if continued else 0,
             next_turn=last_reply > 0 and bool(memory.get(self._whole(last_reply * HASH_BYTES))),
             neighbours=[stored.decode(found) for found in neighbours if found],
@@ -85,8 +91,9 @@ class Keys:
     def _whole(self, end: int) -> bytes:
         return self._hasher(b"whole" + self.digests[:end])
 
-    def _shared_tokens(self, earlier: Sighting, checkpoint: int) -> int:
+    def _shared_tokens(self, checkpoint: int, found: bytes) -> int:
         """Exact where all of the earlier prompt is a prefix of this one."""
+        earlier = stored.decode(found)
         start = self._tokens[: earlier.tokens * TOKEN_BYTES]
         whole = self._hasher(b"tokens" + self._label + start) == earlier.tokens_hash
         return earlier.tokens if whole else checkpoint

@@ -11,6 +11,7 @@ from typing import Any
 from django.conf import settings
 
 from clm_engine.protocol import EngineInfo, Request
+from clm_kernels.batch import PAGE_TOKENS
 from clmsite.gateway.exchange import Exchange
 from clmsite.misses import journal
 from clmsite.misses.diagnosis import Case, Miss, diagnose
@@ -115,8 +116,10 @@ class Inquiry:
             found=self._found,
             began=record.created.timestamp(),
             cached_tokens=record.cached_tokens,
-            held_tokens=sum(used["tokens"] for used in contexts),
-            cached_held_tokens=sum(used["cached_tokens"] for used in contexts),
+            lacks_context=[
+                used["tokens"] - used["cached_tokens"] >= max(PAGE_TOKENS, used["tokens"] / 50)
+                for used in contexts
+            ],
         )
         if miss := diagnose(case):
             record.miss_reason, record.reuse["miss"] = miss.reason.value, self._report(miss)

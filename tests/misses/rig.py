@@ -17,36 +17,10 @@ from clmsite.misses.watching import Inquiry, Sent
 from clmsite.monitoring.models import RequestRecord
 from tests.serving import MODEL
 
-WORDS = [
-    "parcel",
-    "refund",
-    "order",
-    "customer",
-    "must",
-    "within",
-    "days",
-    "shop",
-    "return",
-    "label",
-    "damaged",
-    "receipt",
-    "address",
-    "policy",
-    "never",
-    "always",
-    "agent",
-    "before",
-    "after",
-    "the",
-    "a",
-    "of",
-    "to",
-    "and",
-    "warranty",
-    "courier",
-    "invoice",
-    "payment",
-]
+WORDS = (
+    "parcel refund order customer must within days shop return label damaged receipt address "
+    "policy never always agent before after the a of to and warranty courier invoice payment"
+)
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
@@ -55,9 +29,9 @@ TEMPLATE = (
 
 def prose(seed, sentences=30):
     """Lines of about twelve tokens. Other seeds give unrelated text."""
-    rng = random.Random(seed)
+    rng, words = random.Random(seed), WORDS.split()
     return "\n".join(
-        " ".join(rng.choices(WORDS, k=10)).capitalize() + "." for _ in range(sentences)
+        " ".join(rng.choices(words, k=10)).capitalize() + "." for _ in range(sentences)
     )
 
 
