@@ -43,7 +43,7 @@ def conversations(path: Path) -> Iterator[tuple[list[Json], list[Json]]]:
     rules = json.loads((path.parent / "abcd_guidelines.json").read_text())
     system = {"role": "system", "content": json.dumps(rules)[:2000]}
     for chat in read_log(path)[:CONVERSATIONS]:
-        yield [system, *({"role": each.role, "content": each.content} for each in chat.messages)], []
+        yield [system, *(each._asdict() for each in chat.messages)], []
 
 
 def faults(messages: list[Json], number: int) -> Iterator[tuple[str, str | None, list[Json]]]:

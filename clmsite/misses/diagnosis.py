@@ -149,7 +149,8 @@ def _explains(
         and dict(served.contexts).keys() != dict(earlier.contexts).keys()
     ):
         known = max(known, _opening(case.prompt))
-    if max(known, 0 if cold and instructs else nearest.at) >= len(case.prompt.roles) - 1:
+    only_the_question_is_new = max(known, nearest.at) >= len(case.prompt.roles) - 1
+    if only_the_question_is_new and not (cold and instructs):
         return share >= RELATED_SHARE and case.tokens_in(moved) >= DOCUMENT_TOKENS
     if instructs:
         alike = nearest.shared >= RELATED_SHARE * sum(case.prompt.sizes)
