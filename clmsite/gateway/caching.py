@@ -12,6 +12,7 @@ def cache_options(caller: Caller, policy: Policy, routing_key: str | None = None
     return CacheOptions(
         writes=policy.cache_writes,
         ttl=policy.cache_ttl_batch if batch else policy.cache_ttl_interactive,
+        heat_decay=policy.heat_decay,
         routing_key=routing_key or "",
         memory_only=not caller.store_text,
     )

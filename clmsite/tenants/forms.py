@@ -19,6 +19,10 @@ class TenantForm(forms.ModelForm[Tenant]):
         if self.instance.pk:
             del self.fields["slug"]
 
+    def clean_cache_weight(self) -> float:
+        weight: float | None = self.cleaned_data["cache_weight"]
+        return self.instance.cache_weight if weight is None else weight
+
 
 class PolicyForm(forms.Form):
     """One field for each of `Policy`'s."""

@@ -33,6 +33,13 @@ class Tenant(models.Model):
     tokens_per_minute = models.PositiveIntegerField(
         null=True, blank=True, validators=_RATE_RANGE, help_text="Empty for no limit."
     )
+    cache_weight = models.FloatField(
+        default=1.0,
+        blank=True,
+        validators=[MinValueValidator(0.01), MaxValueValidator(1000)],
+        help_text="A full cache is divided among tenants by their weights. Room that one leaves "
+        "unused goes to the others.",
+    )
     store_text = models.BooleanField(
         "store message text",
         default=False,

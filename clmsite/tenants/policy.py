@@ -34,6 +34,14 @@ class Policy(BaseModel):
     cache_ttl_batch: int = Field(
         default=600, ge=1, le=31_536_000, title="Seconds to keep a batch prefix"
     )
+    heat_decay: int = Field(
+        default=3600,
+        ge=1,
+        le=31_536_000,
+        title="Seconds in which heat fades",
+        description="A full cache favours prefixes that were used often. After this long, a use "
+        "counts for 37% of a new one.",
+    )
     normalise_whitespace: bool = Field(
         default=False,
         title="Normalise whitespace",

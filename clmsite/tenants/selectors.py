@@ -7,12 +7,14 @@ from typing import Any
 
 from django.db.models import Count, Q, QuerySet
 
+from clm_engine.protocol import Manifest
 from clmsite.tenants.models import Tenant
 from clmsite.tenants.policy import Policy
 
 SETTINGS = [
     "requests_per_minute",
     "tokens_per_minute",
+    "cache_weight",
     "store_text",
     "retention_days",
     "allow_overrides",
@@ -32,6 +34,11 @@ class Revision:
 def tenants_with_key_counts() -> QuerySet[Tenant]:
     active_keys = Count("keys", filter=Q(keys__revoked=None))
     return Tenant.objects.annotate(active_keys=active_keys).order_by("slug")
+
+
+def weights_manifest() -> Manifest:
+    weighted = Tenant.objects.exclude(cache_weight=1)
+    return Manifest(weights=dict(weighted.values_list("cache_identity", "cache_weight")))
 
 
 def revisions(tenant: Tenant, limit: int = 20) -> list[Revision]:

@@ -11,6 +11,7 @@ from clmsite.workers import registry
 
 PARTS = [
     "clmsite.patterns.whitelist.current_manifest",
+    "clmsite.tenants.selectors.weights_manifest",
 ]
 """Functions that each return a manifest with their app's share. An app adds its own here.
 

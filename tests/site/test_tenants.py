@@ -10,6 +10,7 @@ from clmsite.monitoring.models import RequestRecord
 from clmsite.tenants import selectors, services
 from clmsite.tenants.models import ApiKey, Tenant, key_digest
 from clmsite.tenants.policy import Policy
+from clmsite.workers import manifest
 
 JSON = "application/json"
 UNCHANGED = {
@@ -148,3 +149,14 @@ def test_names_must_differ_in_more_than_case(admin, tenant):
 @pytest.mark.parametrize("body", ["[" * 5000, r'{"policy": {"\ud800": 1}}'], ids=["deep", "half"])
 def test_damaged_json_is_a_bad_request(admin, tenant, body):
     assert admin.patch("/api/tenants/acme/", body, JSON).status_code == 400
+
+
+def test_a_weight_set_in_the_console_or_the_api_reaches_the_workers(admin, tenant):
+    assert manifest.current().weights == {}
+    admin.post("/tenants/acme/", UNCHANGED | {"cache_weight": "2.5"})
+    admin.post("/tenants/acme/", UNCHANGED | {"cache_weight": ""})
+    assert manifest.current().weights == {tenant.cache_identity: 2.5}
+    for weight, status in ((4, 200), (0, 400), (-1, 400), ("NaN", 400), (None, 400)):
+        response = admin.patch("/api/tenants/acme/", {"cache_weight": weight}, JSON)
+        assert response.status_code == status
+    assert manifest.current().weights == {tenant.cache_identity: 4}
