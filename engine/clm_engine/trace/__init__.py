@@ -1,0 +1,1 @@
+"""Replays recorded requests against a cache of any size, without a model."""

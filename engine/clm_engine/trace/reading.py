@@ -1,0 +1,91 @@
+"""Reads a trace in Mooncake's format: JSON Lines with `timestamp` and `hash_ids`."""
+
+import json
+from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_LINE_CHARS = 1 << 22
+MAX_BLOCKS = 20_000_000
+"""Summed over all requests."""
+_LATEST_TIMESTAMP = 1e14
+"""In milliseconds, the year 5138. Unix time in microseconds is beyond it."""
+
+
+class TraceError(ValueError):
+    """The trace cannot be used. The message is meant for the user."""
+
+
+class Visit(NamedTuple):
+    seconds: float
+    blocks: list[int]
+    """Each number stands for a block together with all before it."""
+
+
+def read_trace(path: Path) -> list[Visit]:
+    try:
+        with path.open(encoding="utf-8-sig") as text:
+            lines = iter(lambda: text.readline(MAX_LINE_CHARS + 1), "")
+            trace = build_trace(
+                _request(line, number) for number, line in enumerate(lines, 1) if line.strip()
+            )
+    except OSError as error:
+        raise TraceError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise TraceError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
+    if not trace:
+        raise TraceError(f"{path} has no request with blocks.")
+    return trace
+
+
+def build_trace(requests: Iterable[tuple[float, Sequence[Hashable]]]) -> list[Visit]:
+    """From each request's time and block ids. One id after two prefixes is two blocks."""
+    numbers: dict[tuple[int, Hashable], int] = {}
+    trace, total = [], 0
+    for seconds, ids in requests:
+        total += len(ids)
+        if total > MAX_BLOCKS:
+            raise TraceError(f"A trace has at most {MAX_BLOCKS:,} blocks. Replay a part of it.")
+        block = -1
+        if blocks := [block := numbers.setdefault((block, each), len(numbers)) for each in ids]:
+            trace.append(Visit(seconds, blocks))
+    return sorted(trace, key=attrgetter("seconds"))
+
+
+def _request(line: str, number: int) -> tuple[float, list[str]]:
+    try:
+        fields = _fields(line)
+        return _seconds(fields.get("timestamp")), _ids(fields.get("hash_ids"))
+    except TraceError as error:
+        raise TraceError(f"Line {number}: {error}") from None
+
+
+def _fields(line: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE_CHARS:
+        raise TraceError(f"a line has at most {MAX_LINE_CHARS:,} characters.")
+    try:
+        record = json.loads(line)
+    except (RecursionError, ValueError):
+        record = None
+    if not isinstance(record, dict):
+        raise TraceError(
+            'each line must be one whole JSON object, like {"timestamp": 0, "hash_ids": [1, 2]}.'
+        )
+    return {key.lower(): value for key, value in record.items()}
+
+
+def _seconds(timestamp: Any) -> float:
+    try:
+        milliseconds = float(str(timestamp))
+    except ValueError:
+        raise TraceError('"timestamp" must be a number of milliseconds.') from None
+    if not abs(milliseconds) < _LATEST_TIMESTAMP:
+        raise TraceError(f'"timestamp" must be in milliseconds, and {milliseconds:g} is too large.')
+    return milliseconds / 1000
+
+
+def _ids(ids: Any) -> list[str]:
+    if not isinstance(ids, list) or not all(type(each) in (int, str) for each in ids):
+        raise TraceError('"hash_ids" must be a list of whole numbers or strings.')
+    return [str(each) for each in ids]
