@@ -36,6 +36,7 @@ INSTALLED_APPS = [
     "clmsite.monitoring",
     "clmsite.patterns",
     "clmsite.rollups",
+    "clmsite.prompts",
     "clmsite.tenants",
     "clmsite.workers",
     "django.contrib.auth",

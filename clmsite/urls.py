@@ -10,6 +10,7 @@ from clmsite.jobs.api import JobViewSet, RunViewSet
 from clmsite.misses.api import MissViewSet
 from clmsite.monitoring.api import RequestViewSet
 from clmsite.patterns.api import routes as pattern_routes
+from clmsite.prompts.api import routes as prompt_routes
 from clmsite.tenants.api import ApiKeyViewSet, TenantViewSet
 from clmsite.workers.api import WorkerViewSet
 
@@ -25,6 +26,7 @@ api.register("workers", WorkerViewSet, basename="worker")
 api.register("jobs", JobViewSet, basename="job")
 api.register("runs", RunViewSet, basename="run")
 pattern_routes.register(api)
+prompt_routes.register(api)
 
 urlpatterns = [
     path("", include("clmsite.console.urls")),
@@ -33,6 +35,7 @@ urlpatterns = [
     path("misses/", include("clmsite.misses.urls")),
     path("costs/", include("clmsite.costs.urls")),
     path("patterns/", include("clmsite.patterns.urls")),
+    path("templates/", include("clmsite.prompts.urls")),
     path("workers/", include("clmsite.workers.urls")),
     path("jobs/", include("clmsite.jobs.urls")),
     path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),

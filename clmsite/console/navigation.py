@@ -28,6 +28,7 @@ NAVIGATION = {
     ],
     "Reuse": [
         NavItem("Patterns", "patterns:home", "quote"),
+        NavItem("Templates", "prompts:home", "template"),
     ],
     "Try": [
         NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),

@@ -82,6 +82,7 @@ def report(record: RequestRecord) -> Json:
         "loaded_tokens": record.reuse.get("tiers", {}),
         "history": record.reuse.get("history"),
         "session": record.reuse.get("session"),
+        "template": record.reuse.get("template"),
         "layers": record.layers,
         "timings_ms": record.timings_ms,
         "arm": None,

@@ -8,7 +8,7 @@ from django.conf import settings
 
 from clm_engine.protocol import Request, SamplingParams, SuffixOptions
 from clm_engine.validation import check_request
-from clmsite.gateway import caching, catalog, schema, sessions
+from clmsite.gateway import caching, catalog, schema, sessions, templating
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.formats import reply_grammar
@@ -37,10 +37,12 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
 
     if chat.session:
         chat.messages = await sessions.begin_turn(exchange, chat, chat.session)
+    baked_away = await templating.apply(chat, visit, model, record)
     large = large or len(chat.messages) > INLINE_MESSAGES
     messages = await call(large, lambda: caching.normalised(plain_messages(chat.messages), policy))
     record.conversation = _conversation_hash(caller, chat, messages)
     prompt = await build_prompt(exchange, chat, messages, model, visit)
+    record.submitted_tokens += baked_away
 
     request = Request(
         id=record.request_id,

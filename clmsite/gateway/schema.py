@@ -24,11 +24,11 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
     priority: Priority | None = None
     history: HistoryMode | None = None
     session: str | None = None
+    template: str | None = None
+    variables: dict[str, Any] | None = None
     # Reserved: accepted only when empty.
     similar_replies: Any = None
     context: Any = None
-    template: Any = None
-    variables: Any = None
 
     def overrides(self) -> dict[str, Any]:
         """The fields of the policy that this request sets."""
@@ -60,7 +60,8 @@ class Prediction(msgspec.Struct):
 
 
 class ChatRequest(msgspec.Struct, dict=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: list[ChatMessage] = []
+    """Empty only with a template."""
     model: Annotated[str, Meta(max_length=4096)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -139,6 +140,11 @@ _DECODER = msgspec.json.Decoder(ChatRequest)
 
 def parse(body: bytes, max_messages: int) -> ChatRequest:
     chat = json_body.decode(body, _DECODER)
+    if not (chat.clm and chat.clm.template):
+        if not chat.messages:
+            raise InvalidRequestError("`messages` is required, with at least one.", "messages")
+        if chat.clm and chat.clm.variables:
+            raise InvalidRequestError("`clm.variables` needs `clm.template`.", "clm.variables")
     if len(chat.messages) > max_messages:
         raise InvalidRequestError(
             f"A request may have {max_messages:,} messages, and this has {len(chat.messages):,}.",
@@ -158,7 +164,7 @@ def parse(body: bytes, max_messages: int) -> ChatRequest:
 def _unsupported(chat: ChatRequest) -> dict[str, object]:
     """Fields that a plain reply would not honour, each with whether the request uses it."""
     options = chat.clm or ClmOptions()
-    supported = {*options.overrides(), "session"}
+    supported = {*options.overrides(), "session", "template", "variables"}
     return {
         "functions": chat.functions and chat.function_call != "none",
         "function_call": chat.function_call and chat.function_call not in ("auto", "none"),

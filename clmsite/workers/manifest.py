@@ -12,6 +12,7 @@ from clmsite.workers import registry
 PARTS = [
     "clmsite.patterns.whitelist.current_manifest",
     "clmsite.tenants.selectors.weights_manifest",
+    "clmsite.prompts.warming.current_manifest",  # Last, as its holds promise nothing.
 ]
 """Functions that each return a manifest with their app's share. An app adds its own here.
 

@@ -40,7 +40,7 @@ def with_field(raw_json):
         ({"functions": [TOOL["function"]]}, "functions"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
-        ({"clm": {"template": "t1"}}, "clm.template"),
+        ({"clm": {"variables": {"a": 1}}}, "clm.variables"),
         ({"clm": {"suffix": "always"}}, "clm.suffix"),
         ({"clm": {"prefix_cach": False}}, "clm"),
     ],

@@ -10,12 +10,15 @@ from clmsite.console.models import User
 from clmsite.jobs import services as jobs
 from clmsite.patterns import services as patterns
 from clmsite.patterns.models import Action
+from clmsite.prompts import drafting
+from clmsite.prompts import services as prompts
 from clmsite.tenants import services
 
 ROLES = ["visitor", "viewer", "reviewer", "admin"]
 OWN_MODULES = ("clmsite.console", "clmsite.monitoring", "clmsite.tenants", "django.", "drf_")
 OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
 OWN_MODULES += ("clmsite.costs", "clmsite.misses")
+OWN_MODULES += ("clmsite.prompts",)
 
 # The least role, and what that role gets for an empty body.
 ROUTES = [
@@ -117,6 +120,36 @@ ROUTES = [
     ("GET", "/api/tenants/acme/whitelist/changes/", "reviewer", 200),
     ("GET", "/api/tenants/acme/whitelist/changes/{change}/", "reviewer", 200),
     ("POST", "/api/tenants/acme/whitelist/changes/{change}/undo/", "reviewer", 200),
+    ("GET", "/templates/", "viewer", 302),
+    ("GET", "/templates/acme/", "viewer", 200),
+    ("POST", "/templates/acme/-/new/", "reviewer", 200),
+    ("POST", "/templates/acme/-/preview/", "reviewer", 200),
+    ("GET", "/templates/acme/hi/", "viewer", 200),
+    ("POST", "/templates/acme/hi/edit/", "reviewer", 200),
+    ("POST", "/templates/acme/hi/publish/", "reviewer", 302),
+    ("POST", "/templates/acme/hi/delete/", "admin", 302),
+    ("GET", "/templates/acme/-/sets/", "viewer", 200),
+    ("POST", "/templates/acme/-/sets/-/new/", "reviewer", 200),
+    ("GET", "/templates/acme/-/sets/hi/", "viewer", 200),
+    ("POST", "/templates/acme/-/sets/hi/add/", "reviewer", 200),
+    ("POST", "/templates/acme/-/sets/hi/remove/", "reviewer", 302),
+    ("POST", "/templates/acme/-/sets/hi/import/", "reviewer", 200),
+    ("GET", "/templates/acme/-/sets/hi/export/", "viewer", 200),
+    ("POST", "/templates/acme/-/sets/hi/delete/", "reviewer", 302),
+    ("POST", "/api/tenants/acme/templates/", "reviewer", 400),
+    ("POST", "/api/tenants/acme/templates/-/preview/", "reviewer", 400),
+    ("GET", "/api/tenants/acme/templates/hi/", "viewer", 200),
+    ("DELETE", "/api/tenants/acme/templates/hi/", "admin", 204),
+    ("GET", "/api/tenants/acme/templates/hi/releases/", "viewer", 200),
+    ("POST", "/api/tenants/acme/templates/hi/versions/", "reviewer", 400),
+    ("GET", "/api/tenants/acme/templates/hi/versions/1/", "viewer", 200),
+    ("GET", "/api/tenants/acme/templates/hi/versions/1/diff/", "viewer", 200),
+    ("POST", "/api/tenants/acme/templates/hi/versions/1/preview/", "viewer", 200),
+    ("POST", "/api/tenants/acme/templates/hi/versions/1/publish/", "reviewer", 200),
+    ("POST", "/api/tenants/acme/equivalence-sets/", "reviewer", 400),
+    ("DELETE", "/api/tenants/acme/equivalence-sets/hi/", "reviewer", 204),
+    ("POST", "/api/tenants/acme/equivalence-sets/hi/import/", "reviewer", 415),
+    ("GET", "/api/tenants/acme/equivalence-sets/hi/export/", "viewer", 200),
     ("GET", "/api/jobs/", "viewer", 200),
     ("PATCH", "/api/jobs/auto-learn/", "admin", 200),
     ("POST", "/api/jobs/auto-learn/run/", "reviewer", 202),
@@ -139,6 +172,8 @@ def test_a_route_admits_its_role_and_none_below(method, path, least, status, sig
     log()
     key, _ = services.create_key(tenant, "bot")
     patterns.create_pattern(tenant, "setup", slug="hi", text="Hello there.")
+    prompts.create_template(tenant, "setup", "hi", drafting.draft(tenant, "Hello."))
+    prompts.create_set(tenant, "setup", "hi")
     change = patterns.decide(tenant, "setup", Action.APPROVE, {"hi": 1})
     run, user = jobs.enqueue("auto-learn", tenant, "setup"), User.objects.create_user("other")
     path = path.format(key=key.pk, user=user.pk, change=change.pk, run=run.pk)

@@ -1,0 +1,78 @@
+"""`clm.template` and `clm.variables`: the server writes the messages that open a conversation."""
+
+import logging
+
+from django.db import Error as DatabaseFailure
+
+from clm_engine.errors import InvalidRequestError
+from clm_engine.templating.errors import LimitError, TemplateError, VariableError, quoted
+from clmsite.gateway.errors import ApiError
+from clmsite.gateway.messages import ChatMessage, plain_text
+from clmsite.gateway.schema import ChatRequest
+from clmsite.layers.visit import Visit
+from clmsite.monitoring.models import RequestRecord
+from clmsite.prompts import serving
+from clmsite.workers.interface import ServedModel
+
+logger = logging.getLogger(__name__)
+
+_SYSTEM = ("system", "developer")
+_MAX_NAMES_SHOWN, _MAX_CHARS_SHOWN = 20, 120
+
+
+async def apply(chat: ChatRequest, visit: Visit, model: ServedModel, record: RequestRecord) -> int:
+    """Put the template's messages before the request's. Returns the tokens that baking removed."""
+    if not (chat.clm and chat.clm.template):
+        return 0
+    reference, given = chat.clm.template, chat.clm.variables or {}
+    ignored: list[str] = []
+    try:
+        served = await serving.find(visit, reference)
+        record.template = served.name
+        # Not refused: a rollback to a version without a variable would stop every client.
+        unknown = given.keys() - {variable.name for variable in served.variables}
+        ignored = [name[:_MAX_CHARS_SHOWN] for name in given if name in unknown][:_MAX_NAMES_SHOWN]
+        filled = await serving.fill(visit, served, given, model)
+    except serving.UnknownTemplateError:
+        message = f"There is no template `{reference[:_MAX_CHARS_SHOWN]}`, or it is not approved."
+        raise ApiError(404, message, code="template_not_found", param="clm.template") from None
+    except TemplateError as error:
+        raise _refusal(error, ignored) from None
+    except DatabaseFailure as error:
+        logger.warning("Cannot load a template: %s", error)
+        message = "The template is in the database, which is away."
+        raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+
+    opening = [ChatMessage(each["role"], each["content"]) for each in filled.messages]  # type: ignore[arg-type]
+    chat.messages = _joined(opening, chat.messages)
+    if not chat.messages:
+        raise InvalidRequestError("The template made no message, and none was sent.", "messages")
+    record.reuse["template"] = {
+        "name": served.name,
+        "version": served.number,
+        "messages": len(opening),
+        "removed_tokens": filled.removed_tokens,
+        "ignored_variables": ignored,
+    }
+    record.reuse.setdefault("removed", {})["template"] = filled.removed_tokens
+    return filled.removed_tokens
+
+
+def _joined(opening: list[ChatMessage], sent: list[ChatMessage]) -> list[ChatMessage]:
+    """Many models take one system message only, so the request's goes on from the template's."""
+    leading = next((at for at, each in enumerate(sent) if each.role not in _SYSTEM), len(sent))
+    if not (leading and opening):
+        return [*opening, *sent]
+    own = opening[0].role == "system"
+    system = [*opening[:own], *sent[:leading]]
+    text = "\n\n".join(plain_text(each.content, "messages") for each in system)
+    return [ChatMessage("system", text), *opening[own:], *sent[leading:]]
+
+
+def _refusal(error: TemplateError, ignored: list[str]) -> InvalidRequestError:
+    if not isinstance(error, VariableError):
+        code = "template_limit_exceeded" if isinstance(error, LimitError) else "template_failed"
+        return InvalidRequestError(str(error), "clm.variables", code)
+    hint = f" The template does not declare {quoted(ignored)}." if ignored and error.missing else ""
+    code = "missing_variable" if error.missing else "invalid_variable"
+    return InvalidRequestError(f"{error}{hint}", f"clm.variables.{error.name}", code)

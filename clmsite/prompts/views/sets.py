@@ -1,0 +1,128 @@
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils.http import content_disposition_header
+from django.views.decorators.http import require_POST
+
+from clmsite.console.pages import PAGE_SIZE, paginate
+from clmsite.console.roles import reviewer_required, signed_in_user, viewer_required
+from clmsite.patterns.changes import counted
+from clmsite.patterns.views.shared import refusal_as_message, tenant_or_404
+from clmsite.prompts import csv_file, selectors, services
+from clmsite.prompts.forms import GroupForm, ImportForm, NewSetForm
+from clmsite.prompts.models import EquivalenceSet
+from clmsite.prompts.views.shared import render_section
+
+
+def _set(tenant: str, name: str) -> EquivalenceSet:
+    return get_object_or_404(tenant_or_404(tenant).equivalence_sets, name=name)
+
+
+@viewer_required
+def set_list(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    page = paginate(request, selectors.equivalence_sets(owner))
+    return render_section(request, owner, "prompts/sets.html", {"page": page, "of_sets": True})
+
+
+@reviewer_required
+def create(request: HttpRequest, tenant: str) -> HttpResponse:
+    owner = tenant_or_404(tenant)
+    form = NewSetForm(request.POST if request.method == "POST" else None)
+    if form.is_valid():
+        try:
+            author = signed_in_user(request).username
+            return redirect(services.create_set(owner, author, form.cleaned_data["name"]))
+        except ValidationError as error:
+            form.add_error("name", error.messages)
+    return render(request, "prompts/new_set.html", {"tenant": owner, "form": form})
+
+
+@viewer_required
+def detail(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
+    return _page(request, _set(tenant, name))
+
+
+def _page(
+    request: HttpRequest,
+    chosen: EquivalenceSet,
+    group_form: GroupForm | None = None,
+    import_form: ImportForm | None = None,
+) -> HttpResponse:
+    groups = selectors.matching_groups(chosen, request.GET.get("q", ""))
+    context = {
+        "tenant": chosen.tenant,
+        "set": chosen,
+        "page": Paginator(groups, PAGE_SIZE).get_page(request.GET.get("page")),
+        "users": selectors.templates_using(chosen),
+        "group_form": group_form or GroupForm(),
+        "import_form": import_form or ImportForm(),
+    }
+    return render(request, "prompts/set.html", context)
+
+
+@reviewer_required
+def add(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
+    chosen = _set(tenant, name)
+    form = GroupForm(request.POST if request.method == "POST" else None)
+    if form.is_valid():
+        try:
+            services.add_synonyms(chosen, signed_in_user(request).username, [form.row()])
+            messages.success(request, f"Added synonyms of {form.row().value}.")
+            return redirect(chosen)
+        except ValidationError as error:
+            form.add_error("synonyms", error)
+    return _page(request, chosen, group_form=form)
+
+
+@reviewer_required
+def import_csv(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
+    chosen = _set(tenant, name)
+    form = ImportForm(request.POST, request.FILES) if request.method == "POST" else ImportForm()
+    if form.is_valid():
+        fields, author = form.cleaned_data, signed_in_user(request).username
+        try:
+            sheet = csv_file.load(fields["file"], fields["encoding"])
+            services.add_synonyms(chosen, author, sheet.rows, replace=fields["replace"])
+        except ValidationError as error:
+            form.add_error("file", [*error.messages, "Nothing was imported."])
+        else:
+            how = "" if sheet.has_header else " With no header, the first column gave the values."
+            messages.success(request, f"Imported {counted(len(sheet.rows), 'row')}.{how}")
+            return redirect(chosen)
+    return _page(request, chosen, import_form=form)
+
+
+@viewer_required
+def export_csv(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
+    return csv_download(_set(tenant, name))
+
+
+def csv_download(chosen: EquivalenceSet) -> HttpResponse:
+    return HttpResponse(
+        csv_file.dump(chosen.groups),
+        content_type="text/csv; charset=utf-8",
+        headers={"Content-Disposition": content_disposition_header(True, f"{chosen}.csv")},
+    )
+
+
+@reviewer_required
+@require_POST
+def remove(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
+    chosen, value = _set(tenant, name), request.POST.get("value", "")
+    with refusal_as_message(request):
+        services.remove_value(chosen, signed_in_user(request).username, value)
+    return redirect(chosen)
+
+
+@reviewer_required
+@require_POST
+def delete(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
+    chosen = _set(tenant, name)
+    with refusal_as_message(request):
+        services.delete_set(chosen)
+        messages.success(request, f"Deleted {name}.")
+        return redirect("prompts:sets", tenant)
+    return redirect(chosen)

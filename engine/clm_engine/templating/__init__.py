@@ -1,0 +1,1 @@
+"""Prompt templates: a bounded dialect of Jinja, its variables, and baking."""
