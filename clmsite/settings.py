@@ -28,6 +28,7 @@ INSTALLED_APPS = [
     "clmsite.console",
     "clmsite.costs",
     "clmsite.contexts",
+    "clmsite.dashboard",
     "clmsite.database",
     "clmsite.gateway",
     "clmsite.history",

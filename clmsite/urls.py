@@ -6,6 +6,8 @@ from rest_framework.routers import DefaultRouter
 
 from clmsite.console.api import ApiRootView
 from clmsite.costs.api import CostViewSet
+from clmsite.dashboard import views as dashboard
+from clmsite.dashboard.api import DashboardViewSet, ObjectiveViewSet, ReportViewSet
 from clmsite.jobs.api import JobViewSet, RunViewSet
 from clmsite.misses.api import MissViewSet
 from clmsite.monitoring.api import RequestViewSet
@@ -17,6 +19,9 @@ from clmsite.workers.api import WorkerViewSet
 api = DefaultRouter()
 api.include_format_suffixes = False
 api.APIRootView = ApiRootView
+api.register("dashboard", DashboardViewSet, basename="dashboard")
+api.register("objectives", ObjectiveViewSet, basename="objective")
+api.register("reports", ReportViewSet, basename="report")
 api.register("requests", RequestViewSet, basename="request")
 api.register("misses", MissViewSet, basename="miss")
 api.register("costs", CostViewSet, basename="cost")
@@ -29,6 +34,8 @@ pattern_routes.register(api)
 prompt_routes.register(api)
 
 urlpatterns = [
+    path("", include("clmsite.dashboard.urls")),
+    path("", dashboard.page, name="home"),
     path("", include("clmsite.console.urls")),
     path("", include("clmsite.tenants.urls")),
     path("requests/", include("clmsite.monitoring.urls")),

@@ -21,7 +21,7 @@ class NavItem:
 
 NAVIGATION = {
     "Monitor": [
-        NavItem("Overview", "home", "home"),
+        NavItem("Dashboard", "dashboard:overview", "layout-dashboard"),
         NavItem("Requests", "requests:list", "list-details"),
         NavItem("Misses", "misses:causes", "target-off"),
         NavItem("Cost", "costs:spend", "coin"),

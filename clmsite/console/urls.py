@@ -2,7 +2,7 @@ from django.contrib.auth.views import LoginView, LogoutView
 from django.urls import include, path
 from django.views.i18n import set_language
 
-from clmsite.console.views import home, playground, users
+from clmsite.console.views import playground, users
 
 user_routes = [
     path("", users.user_list, name="list"),
@@ -17,7 +17,6 @@ playground_routes = [
 login = LoginView.as_view(template_name="console/login.html", redirect_authenticated_user=True)
 
 urlpatterns = [
-    path("", home.home, name="home"),
     path("login/", login, name="login"),
     path("logout/", LogoutView.as_view(), name="logout"),
     path("language/", set_language, name="language"),

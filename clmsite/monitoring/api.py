@@ -16,7 +16,16 @@ class RequestSerializer(serializers.ModelSerializer[RequestRecord]):
         model = RequestRecord
         fields = [
             *("request_id", "created", "tenant", "key", "source", "model", "worker"),
-            *("status", "error", "finish_reason", "streamed"),
+            *(
+                "priority",
+                "template",
+                "arm",
+                "status",
+                "error",
+                "error_code",
+                "finish_reason",
+                "streamed",
+            ),
             *("submitted_tokens", "prompt_tokens", "cached_tokens", "completion_tokens"),
             *("forward_passes", "miss_reason", "first_token_ms", "total_ms", "timings_ms"),
             *("layers", "reuse", "policy_version", "conversation", "parameters"),

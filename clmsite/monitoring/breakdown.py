@@ -7,7 +7,10 @@ from typing import Any
 from clmsite.monitoring.models import RequestRecord
 
 # PostgreSQL does not keep the order of a JSON object's keys.
-STAGE_ORDER = ["gateway", "tokenize", "history", "dispatch", "queue", "load", "prefill", "decode"]
+STAGE_ORDER = [
+    *("gateway", "template", "tokenize", "history"),
+    *("dispatch", "queue", "load", "prefill", "decode"),
+]
 
 
 @dataclass(frozen=True)

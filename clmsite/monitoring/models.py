@@ -4,6 +4,7 @@ from typing import Any
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
 
 from clmsite.tenants.models import ApiKey, Tenant
 
@@ -17,14 +18,14 @@ class ReadableJSONEncoder(json.JSONEncoder):
 
 class Source(models.TextChoices):
     API = "api", "API"
-    PLAYGROUND = "playground"
+    PLAYGROUND = "playground", _("Playground")
 
 
 class Status(models.TextChoices):
-    OK = "ok", "OK"
-    CANCELLED = "cancelled"  # The client hung up.
-    REFUSED = "refused"  # A 4xx: a bad request, a rate limit or a full queue.
-    ERROR = "error"  # The server's fault.
+    OK = "ok", _("OK")
+    CANCELLED = "cancelled", _("Cancelled")  # The client hung up.
+    REFUSED = "refused", _("Refused")  # A 4xx: a bad request, a rate limit or a full queue.
+    ERROR = "error", _("Error")  # The server's fault.
 
 
 class RequestRecord(models.Model):

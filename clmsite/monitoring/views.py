@@ -7,12 +7,13 @@ from clmsite.history import drawing
 from clmsite.layers import selectors as layers
 from clmsite.misses.explanation import explain
 from clmsite.monitoring import breakdown
+from clmsite.monitoring.fields import STAGES
 from clmsite.monitoring.filters import RequestFilter
 from clmsite.monitoring.models import RequestRecord
 from clmsite.monitoring.selectors import request_log
 
 # The others come from links, and show as removable tags.
-FILTER_CONTROLS = {"q", "tenant", "status", "cache", "source", "period", "slower_than"}
+FILTER_CONTROLS = {"q", "tenant", "status", "cache", "source", "period", "slower_than", "slowest"}
 
 
 @viewer_required
@@ -21,6 +22,7 @@ def request_list(request: HttpRequest) -> HttpResponse:
     records = filters.qs if filters.is_valid() else request_log().none()
     context = {
         "form": filters.form,
+        "stage": STAGES.get(request.GET.get("slowest", "")),
         "controls": FILTER_CONTROLS,
         "filtered": filters.form.has_changed(),
         "page": paginate(request, records),

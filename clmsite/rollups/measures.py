@@ -3,14 +3,15 @@
 A field's position is its place in stored rollups: add new ones at the end.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from clmsite.monitoring.fields import STAGES
 from clmsite.monitoring.models import RequestRecord, Status
 
 LAYERS = ("L1", "L2", "L3", "L4", "L5")
 TIERS = ("pool", "host", "disk", "redis")
-STAGES = ("queue", "template", "tokenize", "history", "load", "prefill", "decode")
 REMOVALS = ("history", "template", "retrieval")
 
 
@@ -42,6 +43,14 @@ class Traffic(NamedTuple):
     removed_by_retrieval: int = 0
     overflows_cut: int = 0
     overflows_refused: int = 0
+
+    @classmethod
+    def sum(cls, parts: Iterable["Traffic"]) -> "Traffic":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def overflows(self) -> int:
+        return self.overflows_cut + self.overflows_refused
 
     @property
     def error_rate(self) -> float | None:
@@ -110,6 +119,9 @@ class Layers:
     SIZE = 4 * len(LAYERS) + len(TIERS) + 1
 
     numbers: tuple[int, ...] = (0,) * SIZE
+
+    def __add__(self, other: "Layers") -> "Layers":
+        return Layers(tuple(map(sum, zip(self.numbers, other.numbers, strict=True))))
 
     @property
     def recomputed_tokens(self) -> int:

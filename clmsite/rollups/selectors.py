@@ -10,13 +10,14 @@ kept for 15 days: before that, edges must be whole quarters of an hour.
 """
 
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import Literal
+from zoneinfo import ZoneInfo
 
 import numpy as np
-from django.db.models import Max, Sum
+from django.db.models import Max, Q, Sum
 from django.utils import timezone
 from numpy.typing import NDArray
 
@@ -24,7 +25,17 @@ from clmsite.monitoring.selectors import last_record_id
 from clmsite.rollups import blocks
 from clmsite.rollups.histogram import BINS, Histogram
 from clmsite.rollups.measures import Layers, Traffic, share
-from clmsite.rollups.models import MINUTE, RESOLUTIONS, Block, Mark, Series, WorkerUse, floor
+from clmsite.rollups.models import (
+    HOUR,
+    MINUTE,
+    QUARTER,
+    RESOLUTIONS,
+    Block,
+    Mark,
+    Series,
+    WorkerUse,
+    floor,
+)
 
 Edges = Sequence[datetime]
 Label = Literal["tenant", "model", "template", "worker", "priority", "arm", "cache"]
@@ -68,6 +79,31 @@ def backlog() -> int:
     )
 
 
+@dataclass(frozen=True)
+class _Spans:
+    """Which stored rows to read, and which item of the result each is added to."""
+
+    resolution: int
+    start: int
+    end: int
+    count: int
+    index_of: Callable[[int], int]
+
+    @classmethod
+    def between(cls, edges: Edges) -> "_Spans":
+        """With the coarsest resolution that fits all the edges."""
+        times = [edge.timestamp() for edge in edges]
+        fitting = [each for each in RESOLUTIONS if not any(time % each for time in times)]
+        if not fitting:
+            raise ValueError("The edges must be whole minutes.")
+        first, last, count = int(times[0]), int(times[-1]), len(times) - 1
+        return cls(fitting[-1], first, last, count, lambda start: bisect_right(times, start) - 1)
+
+    @property
+    def rows(self) -> Q:
+        return Q(resolution=self.resolution, start__gte=self.start, start__lt=self.end)
+
+
 class Rollups:
     """The requests of one scope. Use it for one page or one check: it lists the series once."""
 
@@ -88,7 +124,7 @@ class Rollups:
         self, edges: Edges, *by: Label, only: Collection[Group] | None = None
     ) -> dict[Group, list[Traffic]]:
         """The groups that had requests or, if given, just those in `only`."""
-        sums = self._sum("traffic", len(Traffic._fields), edges, by, only)
+        sums = self._sum("traffic", len(Traffic._fields), _Spans.between(edges), by, only)
         return {group: [*map(Traffic._make, rows.tolist())] for group, rows in sums.items()}
 
     def layers(self, edges: Edges) -> list[Layers]:
@@ -97,25 +133,39 @@ class Rollups:
     def layers_by(
         self, edges: Edges, *by: Label, only: Collection[Group] | None = None
     ) -> dict[Group, list[Layers]]:
-        sums = self._sum("layers", Layers.SIZE, edges, by, only)
+        sums = self._sum("layers", Layers.SIZE, _Spans.between(edges), by, only)
         return {group: [Layers(tuple(r)) for r in rows.tolist()] for group, rows in sums.items()}
 
     def durations(self, name: str, edges: Edges) -> list[Histogram]:
-        """`name` is `first_token`, `total` or one of `STAGES`. Only complete replies count."""
+        """`name` is `first_token`, `total` or a stage. Only complete replies count."""
         return self.durations_by(name, edges, only=[()])[()]
 
     def durations_by(
         self, name: str, edges: Edges, *by: Label, only: Collection[Group] | None = None
     ) -> dict[Group, list[Histogram]]:
         """Takes 8 KB for each group and span."""
-        sums = self._sum(name, BINS, edges, by, only)
+        sums = self._sum(name, BINS, _Spans.between(edges), by, only)
         return {group: [*map(Histogram, rows)] for group, rows in sums.items()}
+
+    def durations_by_hour_of_week(self, name: str, edges: Edges, zone: ZoneInfo) -> list[Histogram]:
+        """168 of them, from Monday at 00:00, between the first edge and the last."""
+
+        def hour_of_week(start: int) -> int:
+            local = datetime.fromtimestamp(start, zone)
+            return 24 * local.weekday() + local.hour
+
+        spans = _Spans.between(edges)
+        offsets = [edge.astimezone(zone).utcoffset() or timedelta() for edge in edges]
+        whole_hours = not any(offset.total_seconds() % HOUR for offset in offsets)
+        resolution = spans.resolution if whole_hours else min(spans.resolution, QUARTER)
+        spans = replace(spans, resolution=resolution, count=168, index_of=hour_of_week)
+        return [*map(Histogram, self._sum(name, BINS, spans, (), [()])[()])]
 
     def _sum(
         self,
         measure: str,
         width: int,
-        edges: Edges,
+        spans: _Spans,
         by: Sequence[Label],
         only: Collection[Group] | None,
     ) -> dict[Group, NDArray[np.int64]]:
@@ -126,16 +176,13 @@ class Rollups:
         offsets = np.zeros(max(owners, default=0) + 2, np.int64)
         offsets[list(owners)] = [places.get(group, 0) * width for group in owners.values()]
 
-        times, resolution = _timestamps(edges)
-        sums = np.zeros((len(times) - 1, (len(places) + 1) * width), np.int64)
-        rows = Block.objects.filter(
-            resolution=resolution, measure=measure, start__gte=times[0], start__lt=times[-1]
-        )
+        sums = np.zeros((spans.count, (len(places) + 1) * width), np.int64)
+        rows = Block.objects.filter(spans.rows, measure=measure)
         for start, stored in rows.values_list("start", "entries").iterator(chunk_size=100):
             entries = blocks.unpack(stored)
             targets = offsets.take(entries["series"], mode="clip") + entries["position"]
             # A copy is aligned, without which add.at is ten times slower.
-            np.add.at(sums[bisect_right(times, start) - 1], targets, entries["value"].copy())
+            np.add.at(sums[spans.index_of(start)], targets, entries["value"].copy())
         by_group = {group: sums[:, at * width : (at + 1) * width] for group, at in places.items()}
         return {group: own for group, own in by_group.items() if only is not None or own.any()}
 
@@ -153,15 +200,13 @@ class DeviceUse:
 
 def device_use(edges: Edges, scope: Scope = EVERYTHING) -> list[DeviceUse]:
     """Of a scope, only the worker and the model apply."""
-    times, resolution = _timestamps(edges)
+    spans = _Spans.between(edges)
     chosen = {name: value for name, value in scope.chosen.items() if name in ("worker", "model")}
-    rows = WorkerUse.objects.filter(
-        resolution=resolution, start__gte=times[0], start__lt=times[-1], **chosen
-    )
-    sums, peaks = np.zeros((len(times) - 1, len(WorkerUse.SUMS))), [0] * (len(times) - 1)
+    rows = WorkerUse.objects.filter(spans.rows, **chosen)
+    sums, peaks = np.zeros((spans.count, len(WorkerUse.SUMS))), [0] * spans.count
     summed = rows.values_list("start").annotate(Max("peak_memory_bytes"), *map(Sum, WorkerUse.SUMS))
     for start, peak, *values in summed:
-        span = bisect_right(times, start) - 1
+        span = spans.index_of(start)
         sums[span] += values
         peaks[span] = max(peaks[span], peak)
     return [
@@ -173,12 +218,3 @@ def device_use(edges: Edges, scope: Scope = EVERYTHING) -> list[DeviceUse]:
         )
         for (used, cached, pool, busy, seconds), peak in zip(sums.tolist(), peaks, strict=True)
     ]
-
-
-def _timestamps(edges: Edges) -> tuple[list[int], int]:
-    """With the coarsest resolution that fits them all."""
-    times = [edge.timestamp() for edge in edges]
-    for resolution in reversed(RESOLUTIONS):
-        if not any(time % resolution for time in times):
-            return [*map(int, times)], resolution
-    raise ValueError("The edges must be whole minutes.")

@@ -1,6 +1,7 @@
 import ast
 import re
 from pathlib import Path
+from typing import get_args
 
 from django.utils.translation.template import templatize
 
@@ -9,6 +10,7 @@ import clmsite
 from clmsite.console.languages import catalogues
 from clmsite.console.models import Role
 from clmsite.console.navigation import NAVIGATION
+from clmsite.workers.interface import WorkerState
 
 MARKERS = {"_", "gettext", "gettext_lazy", "gettext_noop", "ngettext"}
 FIRST_STRING = r"""(?:\bn?gettext|\b_)\(u?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -35,6 +37,7 @@ def entries():
 def test_every_marked_string_has_a_translation():
     sidebar = [*NAVIGATION, *(item.label for items in NAVIGATION.values() for item in items)]
     marked = {*marked_in_python(), *marked_in_templates(), *sidebar, *Role.labels}
+    marked |= {state.capitalize() for state in get_args(WorkerState)}
     assert "Sign out" in marked
     assert sorted(marked - {entry.msgid for entry in entries()}) == []
 

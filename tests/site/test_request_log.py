@@ -1,7 +1,6 @@
 from datetime import timedelta
 
 import pytest
-from django.core.cache import cache
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
@@ -9,7 +8,7 @@ from django.utils import timezone
 from clm_engine.protocol import EngineInfo
 from clmsite.console.models import User
 from clmsite.console.templatetags.console import duration, percent
-from clmsite.console.views import home
+from clmsite.dashboard import views
 from clmsite.tenants import services
 from clmsite.workers.interface import WorkerStatus
 
@@ -100,14 +99,6 @@ def test_users_text_stays_text(admin, log):
     assert page.count("&lt;img src=x") == 3
 
 
-def test_the_overview_sums_the_past_day(admin, traffic, log):
-    summary = admin.get("/").context["traffic"]
-    assert (summary.requests, summary.refused, summary.median_first_token_ms) == (3, 0, 50)
-    assert summary.hit_rate == pytest.approx(1 / 3)
-    log(first_token_ms=60)
-    assert admin.get("/").context["traffic"].median_first_token_ms == 55
-
-
 def test_the_overview_says_why_a_faster_path_is_not_in_use(admin, monkeypatch):
     info = EngineInfo(
         model="org/model",
@@ -121,7 +112,7 @@ def test_the_overview_says_why_a_faster_path_is_not_in_use(admin, monkeypatch):
         pool_tokens=8,
     )
     status = WorkerStatus(name="local", state="ready", info=info)
-    monkeypatch.setattr(home, "worker_statuses", lambda: [status])
+    monkeypatch.setattr(views, "worker_statuses", lambda: [status])
     page = admin.get("/").text
     assert "<dd>reference</dd>" in page
     assert "no C compiler was found" in page
@@ -130,7 +121,7 @@ def test_the_overview_says_why_a_faster_path_is_not_in_use(admin, monkeypatch):
 @pytest.mark.parametrize(
     "path",
     [
-        *("/", "/requests/", "/tenants/", "/tenants/acme/", "/keys/", "/users/", "/playground/"),
+        *("/requests/", "/tenants/", "/tenants/acme/", "/keys/", "/users/", "/playground/"),
         *("/api/requests/", "/api/tenants/", "/api/keys/"),
     ],
 )
@@ -156,16 +147,6 @@ def test_a_share_is_never_rounded_to_all_or_nothing():
 
 def test_durations_switch_to_seconds():
     assert [duration(ms) for ms in (0.26, 41.7, 999.7)] == ["0.3 ms", "42 ms", "1.00 s"]
-
-
-def test_the_overview_sums_a_busy_day_once_a_minute(admin, log, monkeypatch, request):
-    request.addfinalizer(cache.clear)
-    monkeypatch.setattr("clmsite.monitoring.selectors.BUSY_DAY_REQUESTS", 1)
-    shown = []
-    for _ in range(3):
-        log()
-        shown.append(admin.get("/").context["traffic"].requests)
-    assert shown == [1, 2, 2]
 
 
 def test_a_moment_beyond_the_calendar_is_a_bad_filter(admin):

@@ -16,6 +16,7 @@ from clmsite.tenants import services
 
 ROLES = ["visitor", "viewer", "reviewer", "admin"]
 OWN_MODULES = ("clmsite.console", "clmsite.monitoring", "clmsite.tenants", "django.", "drf_")
+OWN_MODULES += ("clmsite.dashboard",)
 OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
 OWN_MODULES += ("clmsite.costs", "clmsite.misses")
 OWN_MODULES += ("clmsite.prompts",)
@@ -26,6 +27,13 @@ ROUTES = [
     ("POST", "/logout/", "visitor", 302),
     ("POST", "/language/", "visitor", 302),
     ("GET", "/", "viewer", 200),
+    ("GET", "/dashboard/latency/", "viewer", 200),
+    ("GET", "/dashboard/overview/traffic.csv", "viewer", 200),
+    ("POST", "/dashboard/objectives/", "admin", 200),
+    ("GET", "/api/dashboard/overview/", "viewer", 200),
+    ("GET", "/api/reports/latest/", "viewer", 200),
+    ("GET", "/api/objectives/", "viewer", 200),
+    ("PATCH", "/api/objectives/batch/", "admin", 200),
     ("GET", "/password/", "viewer", 200),
     ("GET", "/requests/", "viewer", 200),
     ("GET", "/requests/chatcmpl-1/", "viewer", 200),

@@ -1,14 +1,18 @@
 """Tags and filters that every template has, without `{% load %}`."""
 
+import re
 from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from django import template
+from django.contrib.staticfiles import finders
 from django.template import RequestContext
 from django.template.loader import render_to_string
 from django.templatetags.static import static
 from django.urls import reverse
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext
 
 from clmsite.console.navigation import NAVIGATION
@@ -17,6 +21,7 @@ from clmsite.console.roles import has_role
 register = template.Library()
 
 NO_VALUE = "–"
+_PLOTLY = "vendor/plotly/plotly.min.js"
 
 
 @register.simple_tag
@@ -96,3 +101,26 @@ def setting(value: object) -> object:
 def pairs(mapping: dict[str, Any]) -> list[tuple[str, Any]]:
     """Like `.items`, which a key named "items" would shadow."""
     return list(mapping.items())
+
+
+@register.simple_tag
+def plotly() -> str:
+    """Loads Plotly without the <style> elements that the Content-Security-Policy forbids.
+
+    Plotly makes each one only if its id is free. Its own rules go into the sheet of that id,
+    through the CSSOM. The other is for maps, which the console does not draw.
+    """
+    return format_html(
+        '<link id="plotly.js-style-global" rel="stylesheet" href="{}">{}'
+        '<script defer src="{}"></script>',
+        static("css/charts.css"),
+        format_html_join("", '<template id="{}"></template>', _bundled_style_ids()),
+        static(_PLOTLY),
+    )
+
+
+@cache
+def _bundled_style_ids() -> list[tuple[str]]:
+    script = Path(str(finders.find(_PLOTLY))).read_bytes()
+    found = re.findall(rb'createElement\("style"\);\w+\.id="(\w+)"', script)
+    return [(style_id.decode(),) for style_id in found]

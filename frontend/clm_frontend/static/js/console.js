@@ -1,6 +1,12 @@
 // Behaviour that any page can ask for with a data- attribute.
 
-const localTime = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const { lang } = document.documentElement;
+const localTime = new Intl.DateTimeFormat(navigator.language.startsWith(lang) ? undefined : lang, {
+  dateStyle: "medium",
+  timeStyle: "medium",
+});
+// The dashboard's days and hours are cut on the server.
+document.cookie = `clm_zone=${localTime.resolvedOptions().timeZone}; path=/; max-age=31536000; samesite=lax`;
 
 function showLocalTimes() {
   for (const time of document.querySelectorAll("time[datetime]")) {
@@ -16,21 +22,22 @@ function toggleTheme() {
 
 async function copy(button) {
   const source = document.getElementById(button.dataset.copy);
+  button.dataset.label ??= button.textContent;
   try {
     await navigator.clipboard.writeText(source.textContent.trim());
-    button.textContent = "Copied";
+    button.textContent = button.dataset.copied;
   } catch {
     // Browsers offer the clipboard only on HTTPS and localhost.
     getSelection().selectAllChildren(source);
-    button.textContent = "Selected";
+    button.textContent = button.dataset.selected;
   }
-  setTimeout(() => (button.textContent = "Copy"), 2000);
+  setTimeout(() => (button.textContent = button.dataset.label), 2000);
 }
 
-function showProblem(text) {
+function showProblem(kind, status) {
   const banner = document.getElementById("connection-problem");
-  banner.textContent = text;
-  banner.hidden = !text;
+  banner.textContent = banner.dataset[kind]?.replace("{status}", status) ?? "";
+  banner.hidden = !kind;
 }
 
 document.addEventListener("click", ({ target }) => {
@@ -53,15 +60,11 @@ document.addEventListener("htmx:beforeRequest", (event) => {
   if (document.hidden || selecting || area.querySelector(":focus-visible")) event.preventDefault();
 });
 document.addEventListener("htmx:afterSwap", () => {
-  showProblem("");
+  showProblem();
   showLocalTimes();
 });
-document.addEventListener("htmx:sendError", () =>
-  showProblem("The server cannot be reached. What you see may be out of date."),
-);
-document.addEventListener("htmx:responseError", ({ detail }) =>
-  showProblem(`The server answered with error ${detail.xhr.status}. Reload the page to try again.`),
-);
+document.addEventListener("htmx:sendError", () => showProblem("unreachable"));
+document.addEventListener("htmx:responseError", ({ detail }) => showProblem("failed", detail.xhr.status));
 
 // Reloading a new key or password must not post its form again.
 const shownOnce = document.querySelector("[data-shown-once]");

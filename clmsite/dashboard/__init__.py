@@ -1,0 +1,1 @@
+"""The operator's charts, read from the rollups."""

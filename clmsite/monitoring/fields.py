@@ -1,0 +1,49 @@
+"""What the filters of the request log and of the dashboard share."""
+
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
+
+from django import forms
+from django.utils.translation import gettext_lazy as _
+
+NO_TEMPLATE = "-"
+MEASURES = {"first_token": _("First token"), "total": _("Total time")}
+STAGES = {
+    "queue": _("Queue"),
+    "template": _("Template"),
+    "tokenize": _("Tokenize"),
+    "history": _("History plan"),
+    "load": _("Load"),
+    "prefill": _("Prefill"),
+    "decode": _("Decode"),
+}
+
+_zone_names = cache(available_timezones)
+
+
+def check_times(*moments: datetime) -> None:
+    earliest, latest = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
+    if not all(earliest <= moment <= latest for moment in moments):
+        raise forms.ValidationError(_("Choose times between the years 2000 and 2200."))
+
+
+def check_period(start: datetime, end: datetime) -> None:
+    check_times(start, end)
+    if start >= end:
+        raise forms.ValidationError(_("The period must start before it ends."))
+    if end - start > timedelta(days=732):
+        raise forms.ValidationError(_("A period can be two years long at most."))
+
+
+def find_zone(name: str | None) -> ZoneInfo | None:
+    return ZoneInfo(name) if name and name in _zone_names() else None
+
+
+class ZoneField(forms.Field):
+    def to_python(self, value: Any) -> ZoneInfo | None:
+        zone = find_zone(value)
+        if value and zone is None:
+            raise forms.ValidationError(_("Name a time zone, such as Asia/Shanghai."))
+        return zone
