@@ -31,6 +31,11 @@ class Entry(Heated):
     order: int = 0
     """Of its last use."""
 
+    @property
+    def is_free(self) -> bool:
+        """To be removed."""
+        return not (self.users or self.continuations)
+
     def is_expired(self, now: float) -> bool:
         return self.expires <= now and not self.users
 
@@ -45,8 +50,10 @@ class Evictor(Generic[E]):
         self.history = HeatHistory(capacity)
         self.shares = Shares(capacity)
         self.unlocked = 0
-        self._leaves: dict[str, dict[int, KeyedHeap[E]]] = defaultdict(dict)
-        """By tenant and band, least recently used first."""
+        self._leaves: dict[str, dict[int, tuple[KeyedHeap[E], KeyedHeap[E]]]] = defaultdict(dict)
+        """By tenant and band, from the oldest use and from the newest."""
+        self._next: E | None = None
+        """The last choice, while it stands. A prefix then goes page by page with one search."""
         self._expiring: KeyedHeap[E] = KeyedHeap()
         self._tenants: KeyedHeap[str] = KeyedHeap()
         self._changed_tenants: set[str] = set()
@@ -71,6 +78,7 @@ class Evictor(Generic[E]):
 
     def remove(self, entry: E, parent: E | None) -> None:
         """Take out an unlocked leaf, with the parent that it was added to. Its heat is kept."""
+        chosen = entry is self._next
         self._withdraw(entry)
         self.unlocked -= 1
         self.shares.release(entry.tenant)
@@ -78,6 +86,12 @@ class Evictor(Generic[E]):
         if parent:
             parent.continuations -= 1
             self._offer(parent)
+            if (
+                chosen
+                and parent.is_free
+                and (parent.band, parent.order) == (entry.band, entry.order)
+            ):
+                self._next = parent
         elif entry.tenant not in self.shares.by_tenant:
             del self._leaves[entry.tenant]
             self._tenants.discard(entry.tenant)
@@ -131,14 +145,18 @@ class Evictor(Generic[E]):
         return None
 
     def _coldest(self, tenant: str) -> E | None:
+        if self._next and self._next.tenant == tenant:
+            return self._next
+        # Worth can rise with age, since people pause between turns, before it falls. So the
+        # lowest in a band is at one of its ends.
         worth = self.history.odds.worth
-        coldest, lowest = None, (math.inf, 0)
-        for band, leaves in self._leaves[tenant].items():
-            if (oldest := leaves.first()) and (
-                rank := (worth(band, oldest.epoch), oldest.order)
-            ) < lowest:
-                coldest, lowest = oldest, rank
-        return coldest
+        ends = (heap.first() for heaps in self._leaves[tenant].values() for heap in heaps)
+        self._next = min(
+            filter(None, ends),
+            key=lambda end: (worth(end.band, end.epoch), end.order),
+            default=None,
+        )
+        return self._next
 
     def _review_shares(self, now: float) -> None:
         if now >= self._review_due:
@@ -147,17 +165,21 @@ class Evictor(Generic[E]):
             self._changed_tenants.update(self.shares.by_tenant)
 
     def _offer(self, entry: E) -> None:
-        if entry.users or entry.continuations:
+        if not entry.is_free:
             return
+        self._next = None
         bands = self._leaves[entry.tenant]
         if entry.band not in bands:
-            bands[entry.band] = KeyedHeap()
-        bands[entry.band].put(entry, entry.order)
+            bands[entry.band] = (KeyedHeap(), KeyedHeap())
+        oldest, newest = bands[entry.band]
+        oldest.put(entry, entry.order)
+        newest.put(entry, -entry.order)
         self._changed_tenants.add(entry.tenant)
         if entry.expires < math.inf:
             self._expiring.put(entry, entry.expires)
 
     def _withdraw(self, entry: E) -> None:
-        if not (entry.users or entry.continuations):
-            self._leaves[entry.tenant][entry.band].discard(entry)
-            self._expiring.discard(entry)
+        if entry.is_free:
+            self._next = None
+            for heap in (*self._leaves[entry.tenant][entry.band], self._expiring):
+                heap.discard(entry)

@@ -16,9 +16,12 @@ MOST_REMEMBERED = 131_072
 
 _BAND_EDGES = (1.5, 2.5, 4.5, 8.5, 32.0)
 _LEVELS = len(_BAND_EDGES) + 1
-# A known entry is banded by its heat. A new one has no heat to tell it from other new ones, so it
-# is banded by that of the entry that it continues: a conversation, or a busy system prompt.
-_RESEMBLES = [*[0] * _LEVELS, 0, *range(_LEVELS, 2 * _LEVELS - 1)]
+# A new entry has no heat to tell it from other new ones. So it is banded by the heat of the entry
+# that it continues (a conversation, or a busy system prompt), and apart if it ends its request.
+# The bands of known entries follow, by their own heat.
+_ENDING = _LEVELS
+_KNOWN = _ENDING + 1
+_BELOW: list[int | None] = [*[None] * _KNOWN, 0, *range(_KNOWN, _KNOWN + _LEVELS - 1)]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -39,7 +42,7 @@ class Heated:
 class HeatHistory:
     def __init__(self, capacity: int) -> None:
         horizon = min(REMEMBERED_CAPACITIES * capacity, max(MOST_REMEMBERED, 2 * capacity))
-        self.odds = ReuseOdds(_RESEMBLES, capacity, horizon)
+        self.odds = ReuseOdds(_BELOW, capacity, horizon)
         # Heat, time, decay, band and epoch, oldest first. The garbage collector skips plain tuples.
         self._last_uses: OrderedDict[int, tuple[float, float, float, int, int]] = OrderedDict()
 
@@ -48,12 +51,13 @@ class HeatHistory:
 
     def use(self, path: Sequence[Heated], now: float, decay: float) -> None:
         """Count one use of each entry of a prefix."""
-        last_uses, epoch = self._last_uses, self.odds.epoch
+        added = sum(not entry.heat for entry in path)
+        last_uses, epoch = self._last_uses, self.odds.epoch_after(added)
+        ending = path[-2:] if path[-1].name is None else path[-1:]
         reused: list[tuple[int, int]] = []
         watched: list[int] = []
-        added = level = 0
+        level = 0
         for entry in path:
-            added += not entry.heat
             name = entry.name
             if name is not None and (last := last_uses.pop(name, None)):
                 entry.heat, entry.used, entry.decay = last[:3]
@@ -61,18 +65,18 @@ class HeatHistory:
             if entry.heat:
                 entry.heat = 1 + _faded(entry.heat, now - entry.used, entry.decay)
                 level = bisect_right(_BAND_EDGES, entry.heat)
-                entry.band = _LEVELS + level
+                entry.band = _KNOWN + level
             else:
-                entry.heat, entry.band = 1.0, level
+                entry.heat, entry.band = 1.0, _ENDING if entry in ending else level
             entry.used, entry.decay, entry.epoch = now, decay, epoch
             if name is not None:
                 last_uses[name] = (entry.heat, now, decay, entry.band, epoch)
                 watched.append(entry.band)
         for (band, since), count in Counter(reused).items():
             self.odds.note_reuse(band, since, count)
+        self.odds.advance(added)
         for band, count in Counter(watched).items():
             self.odds.watch(band, count)
-        self.odds.advance(added)
         oldest = self.odds.epoch - self.odds.horizon
         while last_uses and next(iter(last_uses.values()))[4] <= oldest:
             last_uses.popitem(last=False)

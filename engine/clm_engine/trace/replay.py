@@ -41,7 +41,8 @@ def heat_hit_rate(
     now, hits = 0.0, 0
     evictor = Evictor[_Block](capacity, clock=lambda: now)
     cached: dict[int | None, _Block] = {}
-    for now, names in trace:  # noqa: B007, B020
+    for visit in trace:
+        now, names = visit
         while block := evictor.expired():
             evictor.remove(cached.pop(block.name), block.parent)
         path = [cached[name] for name in names[: _leading(names, cached)]]

@@ -182,11 +182,12 @@ def test_a_follower_goes_on_when_its_leader_is_cancelled():
 
 
 def test_the_coldest_prefix_is_evicted_from_its_end():
-    world = Simulation(pages=7)
-    for filler in (1, 1, 1, 2, 3):
-        world.add([filler] * (64 if filler == 3 else 96))
+    world = Simulation(pages=10)
+    for filler in (1, 1, 1, 2, 3, 4):
+        world.add([filler] * (64 if filler == 4 else 96))
         world.drain()
-    assert [world.cache.match(SCOPE, [filler] * 97).length for filler in (1, 2)] == [96, 64]
+    kept = [world.cache.match(SCOPE, [filler] * 97).length for filler in (1, 2, 3)]
+    assert kept == [96, 64, 96]
 
 
 def test_a_long_prompt_holds_up_neither_streams_nor_short_prompts():
