@@ -4,7 +4,7 @@ python -m benchmarks.misses reasons DATA_FOLDER
 python -m benchmarks.misses pages [--records N]
 
 `reasons` replays recorded conversations in front of a cache that keeps everything: first as they
-are, where only a cold start should miss, and then with one fault put in.
+are, where only a cold start should miss, and then with one fault put in. Times are CPU time.
 """
 
 import argparse
@@ -70,7 +70,7 @@ def reasons(folder: Path) -> Json:
                     record = site.ask(*messages[:at], tools=tools, reply=messages[at]["content"])
                     clean[record.miss_reason or "none"] += 1
                     lengths.append(record.prompt_tokens)
-        timing = _timing(site.seconds, lengths)
+        cost = _cost(site, lengths)
         for number, (messages, tools) in enumerate(chats):
             last = max(at for at, each in enumerate(messages) if each["role"] == "assistant")
             for *expected, faulty in faults(messages[:last], number):
@@ -78,7 +78,7 @@ def reasons(folder: Path) -> Json:
             clock = f"Time: 10:{number:02}:07\n{messages[0]['content']}"
             record = site.ask({"role": "system", "content": clock}, *messages[1:last], tools=tools)
             right[record.miss_reason == "system_changed"] += 1
-        results[name] = {"clean": clean, "faults": right.total(), "found": right[True], **timing}
+        results[name] = {"clean": clean, "faults": right.total(), "found": right[True], **cost}
     for name in DOCUMENTS:
         site, clean, right, lengths = Site(), Counter(), Counter(), []
         for record in map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines()):
@@ -91,17 +91,20 @@ def reasons(folder: Path) -> Json:
                 reply = site.ask({"role": "user", "content": f"{question}\n\n{text}"})
                 right[cause(reply) == ("document_changed", "question_first")] += at > 0
             site.caches.clear()
-        timing = _timing(site.seconds, lengths)
-        results[name] = {"clean": clean, "faults": right.total(), "found": right[True], **timing}
+        cost = _cost(site, lengths)
+        results[name] = {"clean": clean, "faults": right.total(), "found": right[True], **cost}
     return results
 
 
-def _timing(seconds: list[float], lengths: list[int]) -> Json:
-    centiles = statistics.quantiles(seconds, n=100)
+def _cost(site: Any, lengths: list[int]) -> Json:
+    centiles = statistics.quantiles(site.seconds, n=100)
+    prompt_bytes = site.memory.young_bytes / len(site.seconds)
     return {
         "median_tokens": statistics.median(lengths),
         "median_ms": round(centiles[49] * 1000, 3),
         "p99_ms": round(centiles[98] * 1000, 3),
+        # One generation is always whole, and the other is filling.
+        "remembers_at_least": round(site.memory.budget_bytes / 2 / prompt_bytes),
     }
 
 
@@ -151,9 +154,9 @@ def pages(records: int) -> Json:
     client.force_login(user, "django.contrib.auth.backends.ModelBackend")
 
     def seconds(work: Any, *arguments: str) -> float:
-        started = time.perf_counter()
+        started = time.thread_time()
         work(*arguments)
-        return round(time.perf_counter() - started, 3)
+        return round(time.thread_time() - started, 3)
 
     results = {"sum misses": seconds(misses.roll_up), "sum tokens": seconds(costs.roll_up)}
     for path in ("/misses/?period=month", "/costs/?period=all"):

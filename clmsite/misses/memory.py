@@ -47,17 +47,17 @@ class Memory:
         self.budget_bytes = budget_bytes
         self._young: dict[bytes, bytes] = {}
         self._old: dict[bytes, bytes] = {}
-        self._young_bytes = 0
+        self.young_bytes = 0
         self._adding = threading.Lock()
 
     def add(self, keys: Iterable[bytes], sighting: bytes) -> None:
         with self._adding:
             known = len(self._young)
             self._young.update(dict.fromkeys(keys, sighting))
-            self._young_bytes += (len(self._young) - known) * KEY_BYTES
-            self._young_bytes += len(sighting) + _BYTES_OBJECT
-            if self._young_bytes > self.budget_bytes // 2:
-                self._old, self._young, self._young_bytes = self._young, {}, 0
+            self.young_bytes += (len(self._young) - known) * KEY_BYTES
+            self.young_bytes += len(sighting) + _BYTES_OBJECT
+            if self.young_bytes > self.budget_bytes // 2:
+                self._old, self._young, self.young_bytes = self._young, {}, 0
 
     def get(self, key: bytes) -> bytes | None:
         return self._young.get(key) or self._old.get(key)

@@ -61,9 +61,9 @@ class Site:
 
     def ask(self, *messages, reply="Certainly.", **options):
         record, inquiry = self.begin(*messages, **options)
-        started = time.perf_counter()
+        started = time.thread_time()
         self.entries.append(inquiry.conclude(reply))
-        self.seconds[-1] += time.perf_counter() - started
+        self.seconds[-1] += time.thread_time() - started
         return record
 
     def begin(self, *messages, tools=(), tenant="a", salt="", model="m", worker="w", **options):
@@ -84,9 +84,9 @@ class Site:
             node = node.setdefault(token, {}) if caching.writes else node.get(token, {})
         request = Request(id="", prompt=tokens, tenant=tenant, cache_salt=salt, caching=caching)
         info = SimpleNamespace(model=model, dtype="float32")
-        started = time.perf_counter()
+        started = time.thread_time()
         inquiry = Inquiry(self.memory, record, Sent(request, info, messages, tools, salt))
-        self.seconds.append(time.perf_counter() - started)
+        self.seconds.append(time.thread_time() - started)
         return record, inquiry
 
 

@@ -19,7 +19,7 @@ class Memo(Generic[V]):
         self._generation_bytes = max_bytes // 2
         self._young: dict[tuple[Hashable, str], tuple[V, int]] = {}
         self._old: dict[tuple[Hashable, str], tuple[V, int]] = {}
-        self._young_bytes = 0
+        self.young_bytes = 0
 
     def get(self, scope: Hashable, text: str) -> V | None:
         key = (scope, text)
@@ -38,7 +38,7 @@ class Memo(Generic[V]):
         return value
 
     def _store(self, key: tuple[Hashable, str], entry: tuple[V, int]) -> None:
-        if self._young_bytes + entry[1] > self._generation_bytes:
-            self._old, self._young, self._young_bytes = self._young, {}, 0
+        if self.young_bytes + entry[1] > self._generation_bytes:
+            self._old, self._young, self.young_bytes = self._young, {}, 0
         self._young[key] = entry
-        self._young_bytes += entry[1]
+        self.young_bytes += entry[1]
