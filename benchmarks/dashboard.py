@@ -3,7 +3,7 @@
     python -m benchmarks.dashboard FOLDER [--requests 1000000] [--days 30] [--fill-only]
 
 The log is synthetic: 20 tenants of Zipf sizes, each with 5 templates, on 4 workers, in two
-priorities. It is kept in FOLDER, so that a second run only measures.
+priorities, drawn from 20,000 distinct requests. It is kept in FOLDER, where a second run resumes.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from itertools import cycle, islice, product
+from itertools import cycle, product
 from pathlib import Path
 from random import Random
 
@@ -27,14 +27,14 @@ from tests.serving import Server
 PAGES = ["/", *(f"/dashboard/{name}/" for name in ["latency", "heatmaps", "layers"])]
 PAGES += ["/dashboard/compression/", "/dashboard/reports/"]
 VIEWS = ["range=1h", "range=24h", "range=30d", "range=30d&tenant=tenant-3&worker=worker-1"]
-TENANTS = 20
+TENANTS, DISTINCT = 20, 20_000
 API_KEY = "clm-benchmark-key"
 
 
-def synthetic_rows(count: int, days: float, tenants: list[int]) -> Iterator[dict]:
-    rng, end = Random(0), datetime.now(UTC)
+def synthetic_rows(count: int, tenants: list[int]) -> Iterator[dict]:
+    rng = Random(0)
     weights = [1 / rank for rank in range(1, len(tenants) + 1)]
-    for number in range(count):
+    for _ in range(count):
         prompt, reply = int(rng.lognormvariate(7, 0.7)) + 1, rng.randrange(10, 200)
         cached = int(prompt * rng.uniform(0.8, 1)) if rng.random() < 0.7 else min(20, prompt)
         means = {"template": 0.2, "tokenize": 1, "history": 4, "queue": 5, "load": 12}
@@ -49,8 +49,6 @@ def synthetic_rows(count: int, days: float, tenants: list[int]) -> Iterator[dict
             "removed": removed,
         }
         yield {
-            "request_id": f"chatcmpl-{number:024}",
-            "created": end - timedelta(days=days * (1 - number / count)),
             "tenant_id": rng.choices(tenants, weights)[0],
             "model": "synthetic",
             "template": f"template-{rng.randrange(5)}",
@@ -70,18 +68,45 @@ def synthetic_rows(count: int, days: float, tenants: list[int]) -> Iterator[dict
         }
 
 
-def fill(count: int, days: float) -> dict:
+def fill(count: int, days: float) -> None:
+    """In plain SQL, which is ten times faster than `bulk_create`."""
+    from django.db import connections, transaction
+
     from clmsite.monitoring.models import RequestRecord
-    from clmsite.rollups.services import roll_up
     from clmsite.tenants.services import create_tenant
 
-    tenants = [create_tenant(f"tenant-{number}").pk for number in range(TENANTS)]
-    rows = synthetic_rows(count, days, tenants)
-    while batch := [RequestRecord(**row) for row in islice(rows, 5000)]:
-        RequestRecord.objects.bulk_create(batch)
-    started = time.process_time()
+    database, meta = connections["default"], RequestRecord._meta
+    fields = [f for f in meta.concrete_fields if f.name not in ("id", "request_id", "created")]
+    names = ["request_id", "created", *(field.column for field in fields)]
+    insert = (
+        f"INSERT INTO {meta.db_table} ({','.join(names)}) VALUES ({','.join('?' * len(names))})"
+    )
+    with transaction.atomic():
+        tenants = [create_tenant(f"tenant-{number}").pk for number in range(TENANTS)]
+        records = (RequestRecord(**row) for row in synthetic_rows(min(count, DISTINCT), tenants))
+        distinct = [
+            [field.get_db_prep_save(getattr(record, field.attname), database) for field in fields]
+            for record in records
+        ]
+        rng, now = Random(1), datetime.now(UTC).replace(tzinfo=None)
+        times = (now - timedelta(days * (1 - number / count)) for number in range(count))
+        rows = ([f"chatcmpl-{n:024}", str(at), *rng.choice(distinct)] for n, at in enumerate(times))
+        database.connection.executemany(insert, rows)
+
+
+def roll_up_everything() -> dict:
+    """The server would otherwise catch up while it is being measured."""
+    from clmsite.rollups.selectors import backlog
+    from clmsite.rollups.services import roll_up
+    from clmsite.workers.periodic import JOBS
+
+    waiting, started = backlog(), time.process_time()
     roll_up()
-    return {"records_rolled_up_per_cpu_second": round(count / (time.process_time() - started))}
+    rate = round(waiting / (time.process_time() - started))
+    for job in JOBS:
+        if job.run.__name__ == "roll_up":
+            job.run()
+    return {"records_rolled_up_per_cpu_second": rate} if waiting else {}
 
 
 def worst_percentile_error() -> float:
@@ -190,17 +215,17 @@ def main() -> None:
     options = parser.parse_args()
 
     data_dir = options.folder / "data"
-    is_new = not data_dir.exists()
     os.environ |= {"CLM_DATA_DIR": str(data_dir), "DJANGO_SETTINGS_MODULE": "clmsite.settings"}
     django.setup()
     from clmsite import datadir
+    from clmsite.monitoring.models import RequestRecord
 
     datadir.migrate(data_dir)
-    results = {}
-    if is_new:
-        results = fill(options.requests, options.days)
-        results["worst_percentile_error"] = worst_percentile_error()
+    if not RequestRecord.objects.exists():
+        fill(options.requests, options.days)
+    results = roll_up_everything()
     if not options.fill_only:
+        results["worst_percentile_error"] = worst_percentile_error()
         results |= measure(options.folder, options.seconds)
     print(json.dumps(results, indent=2))
 
