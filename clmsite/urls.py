@@ -5,6 +5,7 @@ from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import DefaultRouter
 
 from clmsite.console.api import ApiRootView
+from clmsite.contexts.api import ContextViewSet
 from clmsite.costs.api import CostViewSet
 from clmsite.dashboard import views as dashboard
 from clmsite.dashboard.api import DashboardViewSet, ObjectiveViewSet, ReportViewSet
@@ -27,6 +28,7 @@ api.register("misses", MissViewSet, basename="miss")
 api.register("costs", CostViewSet, basename="cost")
 api.register("tenants", TenantViewSet, basename="tenant")
 api.register("keys", ApiKeyViewSet, basename="key")
+api.register("contexts", ContextViewSet, basename="context")
 api.register("workers", WorkerViewSet, basename="worker")
 api.register("jobs", JobViewSet, basename="job")
 api.register("runs", RunViewSet, basename="run")
@@ -43,6 +45,7 @@ urlpatterns = [
     path("costs/", include("clmsite.costs.urls")),
     path("patterns/", include("clmsite.patterns.urls")),
     path("templates/", include("clmsite.prompts.urls")),
+    path("contexts/", include("clmsite.contexts.urls")),
     path("workers/", include("clmsite.workers.urls")),
     path("jobs/", include("clmsite.jobs.urls")),
     path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),

@@ -27,6 +27,7 @@ NAVIGATION = {
         NavItem("Cost", "costs:spend", "coin"),
     ],
     "Reuse": [
+        NavItem("Contexts", "contexts:list", "file-text"),
         NavItem("Patterns", "patterns:home", "quote"),
         NavItem("Templates", "prompts:home", "template"),
     ],

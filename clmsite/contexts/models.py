@@ -147,6 +147,18 @@ class PurgeOrder(models.Model):
         return f"Purge {self.pk}"
 
 
+class WarmUpOrder(models.Model):
+    """Lasts as long as the run whose id it has."""
+
+    tenant = models.ForeignKey(Tenant, on_delete=models.CASCADE, related_name="+")
+    # Set once all that are ready have carried it out.
+    workers = models.PositiveIntegerField(null=True)
+    tokens = models.PositiveBigIntegerField(default=0)
+
+    def __str__(self) -> str:
+        return f"Warm-up {self.pk}"
+
+
 class Ledger(models.Model):
     """One row. Writers lock it, so that no room is promised twice, and each changes its stamp."""
 

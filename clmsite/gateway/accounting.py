@@ -22,6 +22,10 @@ def account(record: RequestRecord, finishes: Sequence[Finish]) -> None:
     )
     if "history" in record.reuse:
         record.reuse["history"]["shifted_tokens"] = finishes[0].shifted_tokens
+    cached = record.cached_tokens
+    for used in record.reuse.get("contexts", ()):  # They open the prompt, in this order.
+        used["cached_tokens"] = min(cached, used["tokens"])
+        cached -= used["cached_tokens"]
     # The choices run side by side. The first computes the prompt, and the slowest ends the request.
     first = finishes[0]
     record.cache_write_tokens = first.cache_write_tokens

@@ -25,7 +25,7 @@ def completion(exchange: Exchange, with_logprobs: bool) -> Json:
         **envelope(record, "chat.completion"),
         "choices": [_choice(exchange, at, with_logprobs) for at in range(len(exchange.choices))],
         "usage": usage(record),
-        "clm": report(record),
+        "clm": report(exchange),
     }
 
 
@@ -69,8 +69,9 @@ def usage(record: RequestRecord) -> Json:
     }
 
 
-def report(record: RequestRecord) -> Json:
+def report(exchange: Exchange) -> Json:
     """The `clm` object of a response."""
+    record = exchange.record
     return {
         "worker": record.worker,
         "forward_passes": record.forward_passes,
@@ -83,6 +84,10 @@ def report(record: RequestRecord) -> Json:
         "history": record.reuse.get("history"),
         "session": record.reuse.get("session"),
         "template": record.reuse.get("template"),
+        "contexts": [
+            used | {"sections": exchange.cited[used["id"]]}
+            for used in record.reuse.get("contexts", ())
+        ],
         "layers": record.layers,
         "timings_ms": record.timings_ms,
         "arm": None,

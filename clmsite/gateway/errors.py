@@ -1,6 +1,7 @@
 """Refusals and failures, in the shape that OpenAI clients expect."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -52,6 +53,12 @@ def internal_error() -> ApiError:
 
 def body_too_large(limit: int) -> ApiError:
     return ApiError(413, f"The request body is over {limit:,} bytes.", code="request_too_large")
+
+
+def wrong_method(allowed: Sequence[str]) -> HttpResponse:
+    refusal = ApiError(405, f"Use {allowed[0]}.", code="method_not_allowed").response()
+    refusal["Allow"] = ", ".join(allowed)
+    return refusal
 
 
 def json_response(body: object, status: int = 200) -> HttpResponse:

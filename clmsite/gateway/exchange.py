@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from django.conf import settings
 
@@ -47,6 +48,8 @@ class Exchange:
         self.choices: list[Choice] = []
         self.call_syntax: CallSyntax | None = None
         """Set when the choices may call tools."""
+        self.cited: dict[str, list[dict[str, Any]]] = {}
+        """By context, the retrieved sections with their text, which the record must not hold."""
         self.error: ApiError | None = None
         self.admitted = asyncio.Event()
         """Set once the cache hit is known, or the exchange is done."""

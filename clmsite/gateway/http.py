@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any
+from urllib.parse import parse_qsl
 
 from django.http import HttpResponse, HttpResponseBase
 
@@ -28,6 +29,7 @@ class Call:
         self.received = time.perf_counter()
         self.hung_up = False
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._query: bytes = scope["query_string"]
         self._receive = receive
         self._task = asyncio.current_task()
         self._watcher: asyncio.Task[None] | None = None
@@ -40,6 +42,14 @@ class Call:
     @property
     def traceparent(self) -> str:
         return self._headers.get(b"traceparent", b"").decode("latin-1")
+
+    @property
+    def content_type(self) -> str:
+        return self._headers.get(b"content-type", b"").decode("latin-1")
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self._query.decode("latin-1")))
 
     async def read_body(self, limit: int) -> bytes:
         if int(self._headers.get(b"content-length", 0)) > limit:

@@ -23,7 +23,7 @@ def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     try:
         value = decoder.decode(body.removeprefix(codecs.BOM_UTF8))
     except msgspec.ValidationError as error:
-        raise _invalid_field(str(error)) from None
+        raise invalid_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidRequestError(
             f"The body must be JSON in UTF-8, with no NaN and no lone surrogate. {error}."
@@ -35,7 +35,7 @@ def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     return value
 
 
-def _invalid_field(message: str) -> InvalidRequestError:
+def invalid_field(message: str) -> InvalidRequestError:
     if missing := _MISSING.match(message):
         return InvalidRequestError(f"`{missing[1]}` is required.", param=missing[1])
     if path := _PATH.search(message):

@@ -9,6 +9,7 @@ from django.conf import settings
 from clm_engine.protocol import Request, SamplingParams, SuffixOptions
 from clm_engine.validation import check_request
 from clmsite.gateway import caching, catalog, schema, sessions, templating
+from clmsite.contexts.chats import attach
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.formats import reply_grammar
@@ -41,8 +42,12 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     large = large or len(chat.messages) > INLINE_MESSAGES
     messages = await call(large, lambda: caching.normalised(plain_messages(chat.messages), policy))
     record.conversation = _conversation_hash(caller, chat, messages)
+    attached = await attach(exchange, chat, messages, model, policy) if chat.contexts else None
+    messages = attached.messages if attached else messages
     prompt = await build_prompt(exchange, chat, messages, model, visit)
     record.submitted_tokens += baked_away
+    if attached:
+        attached.report(exchange, prompt.tokens, model)
 
     request = Request(
         id=record.request_id,

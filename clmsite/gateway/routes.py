@@ -10,8 +10,9 @@ from django.db import Error as DatabaseFailure
 from django.http import HttpResponse, HttpResponseBase
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from clmsite.contexts import endpoints
 from clmsite.gateway import catalog, chat, metrics, sessions
-from clmsite.gateway.errors import ApiError, internal_error, json_response
+from clmsite.gateway.errors import ApiError, internal_error, json_response, wrong_method
 from clmsite.gateway.http import Call, Receive, Scope, Send, send_response
 from clmsite.tenants.access import Caller, authenticate
 
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 _ONE_MODEL = "/v1/models/"
 _ONE_SESSION = "/v1/sessions/"
+_ONE_CONTEXT = "/v1/contexts/"
+_FOLDERS = (_ONE_MODEL, _ONE_SESSION, _ONE_CONTEXT)
 
 
 async def chat_completions(call: Call) -> HttpResponseBase:
@@ -46,6 +49,10 @@ async def one_session(call: Call) -> HttpResponseBase:
     return json_response(await act(await _caller(call), call.path.removeprefix(_ONE_SESSION)))
 
 
+async def contexts(call: Call) -> HttpResponseBase:
+    return await endpoints.respond(await _caller(call), call)
+
+
 async def health(call: Call) -> HttpResponseBase:
     catalog.available()
     return json_response({"status": "ok"})
@@ -64,6 +71,8 @@ _ROUTES: dict[str, tuple[tuple[str, ...], Callable[[Call], Awaitable[HttpRespons
     "/v1/models": (_READ, list_models),
     _ONE_MODEL: (_READ, retrieve_model),
     _ONE_SESSION: ((*_READ, "DELETE"), one_session),
+    "/v1/contexts": ((*_READ, "POST"), contexts),
+    _ONE_CONTEXT: ((*_READ, "POST", "PUT", "PATCH", "DELETE"), contexts),
     "/health": (_READ, health),
     "/metrics": (_READ, scrape),
 }
@@ -85,16 +94,14 @@ async def application(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 async def _respond(call: Call) -> HttpResponseBase:
-    folder = next((path for path in (_ONE_MODEL, _ONE_SESSION) if call.path.startswith(path)), None)
+    folder = next((path for path in _FOLDERS if call.path.startswith(path)), None)
     route = _ROUTES.get(folder or call.path)
     if route is None or call.path == folder:
         message = f"There is no {call.path[:200]}. Chat is at /v1/chat/completions."
         return ApiError(404, message, code="unknown_url").response()
     methods, view = route
     if call.method not in methods:
-        refusal = ApiError(405, f"Use {methods[0]}.", code="method_not_allowed").response()
-        refusal["Allow"] = ", ".join(methods)
-        return refusal
+        return wrong_method(methods)
     try:
         return await view(call)
     except ApiError as error:

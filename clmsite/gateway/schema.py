@@ -24,11 +24,11 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
     priority: Priority | None = None
     history: HistoryMode | None = None
     session: str | None = None
+    context: str | list[str] | None = None
     template: str | None = None
     variables: dict[str, Any] | None = None
     # Reserved: accepted only when empty.
     similar_replies: Any = None
-    context: Any = None
 
     def overrides(self) -> dict[str, Any]:
         """The fields of the policy that this request sets."""
@@ -101,6 +101,11 @@ class ChatRequest(msgspec.Struct, dict=True):
         return (self.clm and self.clm.session) or ""
 
     @property
+    def contexts(self) -> list[str]:
+        named = (self.clm and self.clm.context) or []
+        return [named] if isinstance(named, str) else named
+
+    @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
@@ -164,7 +169,7 @@ def parse(body: bytes, max_messages: int) -> ChatRequest:
 def _unsupported(chat: ChatRequest) -> dict[str, object]:
     """Fields that a plain reply would not honour, each with whether the request uses it."""
     options = chat.clm or ClmOptions()
-    supported = {*options.overrides(), "session", "template", "variables"}
+    supported = {*options.overrides(), "session", "context", "template", "variables"}
     return {
         "functions": chat.functions and chat.function_call != "none",
         "function_call": chat.function_call and chat.function_call not in ("auto", "none"),

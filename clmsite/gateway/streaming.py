@@ -100,7 +100,7 @@ class _Chunks:
         if self._include_usage:
             events.append({**self._envelope, "choices": [], "usage": bodies.usage(record)})
         if events:
-            events[-1]["clm"] = bodies.report(record)
+            events[-1]["clm"] = bodies.report(self._exchange)
 
     def _chunk(self, output: Output, delta: Json, **fields: object) -> Json:
         choice = {"index": output.index, "delta": delta, "logprobs": None, "finish_reason": None}

@@ -16,10 +16,13 @@ class JobKind:
     """The name of the page that shows the outcome. It takes the tenant's slug."""
     results_label: str
     scheduled: bool = False
+    starts_enabled: bool = True
+    """Whether its schedule is on until an admin changes it."""
 
 
 AUTO_LEARN = "auto-learn"
 MINE_UPLOAD = "mine-upload"
+WARM_UP = "warm-up"
 
 KINDS = {
     AUTO_LEARN: JobKind(
@@ -37,5 +40,15 @@ KINDS = {
         function="clmsite.patterns.learning.mine_upload",
         results_route="patterns:list",
         results_label="Open the review queue",
+    ),
+    WARM_UP: JobKind(
+        title="Warm-up",
+        description="Has every worker load the hottest contexts and prefixes from its tiers into "
+        "its pool, as it does when it starts. Schedule it for just before the busy hours.",
+        function="clmsite.contexts.warm_ups.warm_up",
+        results_route="contexts:of-tenant",
+        results_label="Open the contexts",
+        scheduled=True,
+        starts_enabled=False,
     ),
 }

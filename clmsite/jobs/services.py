@@ -28,8 +28,12 @@ def schedules() -> list[Schedule]:
 
 
 def _new_schedule(kind: str) -> Schedule:
-    next_run = Schedule().first_after(timezone.now())
-    return Schedule.objects.get_or_create(kind=kind, defaults={"next_run": next_run})[0]
+    enabled = KINDS[kind].starts_enabled
+    settings = {
+        "enabled": enabled,
+        "next_run": Schedule(enabled=enabled).first_after(timezone.now()),
+    }
+    return Schedule.objects.get_or_create(kind=kind, defaults=settings)[0]
 
 
 def update_schedule(schedule: Schedule, **settings: Any) -> Schedule:

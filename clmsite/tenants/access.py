@@ -38,6 +38,8 @@ class Caller:
     allow_overrides: bool
     policy: Policy
     policy_version: int
+    contexts: frozenset[str] | None = None
+    """The only named contexts that its key may use."""
 
 
 # By key digest, with the time of expiry. Unknown tokens are never kept, so it stays small.
@@ -58,6 +60,7 @@ def caller_for(tenant: Tenant, key: ApiKey | None = None) -> Caller:
         allow_overrides=tenant.allow_overrides,
         policy=tenant.policy,
         policy_version=tenant.policy_version,
+        contexts=frozenset(key.contexts) if key and key.contexts is not None else None,
     )
 
 

@@ -1,6 +1,7 @@
 from typing import Any
 
 import pydantic
+from django.db import transaction
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import mixins, serializers, status, viewsets
 from rest_framework.decorators import action
@@ -65,12 +66,31 @@ class TenantViewSet(viewsets.ModelViewSet[Tenant]):
         services.delete_tenant(instance)
 
 
+def _context_ids(required: bool) -> serializers.ListField:
+    return serializers.ListField(
+        child=serializers.CharField(max_length=64),
+        max_length=1000,
+        required=required,
+        allow_null=True,
+        help_text="The only named contexts that the key may use. Null for all of its tenant's.",
+    )
+
+
 class ApiKeySerializer(serializers.ModelSerializer[ApiKey]):
     tenant = serializers.SlugRelatedField("slug", queryset=Tenant.objects.all())
+    contexts = _context_ids(required=False)
 
     class Meta:
         model = ApiKey
-        fields = ["id", "tenant", "name", "prefix", "created", "last_used", "revoked"]
+        fields = ["id", "tenant", "name", "prefix", "contexts", "created", "last_used", "revoked"]
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        refuse_unknown_fields(self)
+        return attrs
+
+
+class KeyLimitSerializer(serializers.Serializer[Any]):
+    contexts = _context_ids(required=True)
 
 
 class NewApiKeySerializer(ApiKeySerializer):
@@ -91,8 +111,20 @@ class ApiKeyViewSet(mixins.CreateModelMixin, viewsets.ReadOnlyModelViewSet[ApiKe
     def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         serializer = ApiKeySerializer(data=request.data)
         serializer.is_valid(raise_exception=True)
-        key, token = services.create_key(**serializer.validated_data)
+        contexts = serializer.validated_data.pop("contexts", None)
+        with transaction.atomic():
+            key, token = services.create_key(**serializer.validated_data)
+            services.limit_key(key, contexts)
         return Response({**ApiKeySerializer(key).data, "token": token}, status.HTTP_201_CREATED)
+
+    @extend_schema(request=KeyLimitSerializer)
+    @action(detail=True, methods=["post"])
+    def limit(self, request: Request, pk: str) -> Response:
+        """A limited key may ask about its contexts, but neither make nor change one."""
+        key, serializer = self.get_object(), KeyLimitSerializer(data=request.data)
+        serializer.is_valid(raise_exception=True)
+        services.limit_key(key, serializer.validated_data["contexts"])
+        return Response(ApiKeySerializer(key).data)
 
     @extend_schema(request=None)
     @action(detail=True, methods=["post"])

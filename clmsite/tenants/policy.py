@@ -145,6 +145,14 @@ class Policy(BaseModel):
         description="The model writes them in the background, for auto and window. Needs stored "
         "message text.",
     )
+    retrieval_tokens: int = Field(
+        default=2048,
+        ge=64,
+        le=1_000_000,
+        title="Most tokens retrieved",
+        description="From a named context that is longer than the window. They are computed anew "
+        "for each question.",
+    )
     session_hours: int = Field(
         default=168,
         ge=1,

@@ -17,6 +17,7 @@ SETTINGS = [
     "cache_weight",
     "store_text",
     "retention_days",
+    "context_tokens",
     "allow_overrides",
 ]
 """The fields of a tenant, beside its policy, that an admin can change."""

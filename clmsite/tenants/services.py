@@ -8,6 +8,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
+from clmsite.contexts.ledger import purge_tenant
 from clmsite.layers.hub import invalidate
 from clmsite.monitoring import retention
 from clmsite.tenants.access import forget_callers
@@ -53,6 +54,8 @@ def _save_changes(tenant: Tenant, policy: Policy | None, settings: dict[str, Any
     tenant.full_clean()
     tenant.save()
     transaction.on_commit(forget_callers)
+    if changes.get("store_text") is False:
+        purge_tenant(tenant)
     if changes.keys() & {"store_text", "retention_days"}:
         transaction.on_commit(partial(invalidate, tenant.cache_identity))
     return tenant
@@ -60,10 +63,11 @@ def _save_changes(tenant: Tenant, policy: Policy | None, settings: dict[str, Any
 
 @transaction.atomic
 def delete_tenant(tenant: Tenant) -> None:
-    """Delete the tenant with its keys and its request log."""
+    """Delete the tenant with its keys, its request log, its contexts and its KV."""
     if tenant.is_default:
         raise ValidationError("The default tenant cannot be deleted.")
     transaction.on_commit(partial(invalidate, tenant.cache_identity))
+    purge_tenant(tenant)
     tenant.delete()
     transaction.on_commit(forget_callers)
 
@@ -77,6 +81,16 @@ def create_key(tenant: Tenant, name: str, token: str | None = None) -> tuple[Api
     key.clean_fields(exclude=["prefix"])
     key.save()
     return key, token
+
+
+def limit_key(key: ApiKey, contexts: list[str] | None) -> None:
+    """To these named contexts of its tenant. None lifts the limit."""
+    known = key.tenant.contexts.filter(public_id__in=contexts or ())
+    if unknown := {*(contexts or ())} - {*known.values_list("public_id", flat=True)}:
+        raise ValidationError({"contexts": f"{key.tenant} has no context {min(unknown)}."})
+    key.contexts = None if contexts is None else sorted(set(contexts))
+    key.save(update_fields=["contexts"])
+    transaction.on_commit(forget_callers)
 
 
 def revoke_key(key: ApiKey) -> None:

@@ -10,6 +10,7 @@ from clm_engine.protocol import Manifest
 from clmsite.workers import registry
 
 PARTS = [
+    "clmsite.contexts.snapshot.current_manifest",
     "clmsite.patterns.whitelist.current_manifest",
     "clmsite.tenants.selectors.weights_manifest",
     "clmsite.prompts.warming.current_manifest",  # Last, as its holds promise nothing.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from django.db import InterfaceError, OperationalError, connection
 
+from clmsite.contexts import upkeep
 from clmsite.costs import services as costs
 from clmsite.jobs.local import run_waiting
 from clmsite.misses import journal
@@ -40,6 +41,7 @@ JOBS = [
     PeriodicJob(prune, pause_seconds=3600),
     PeriodicJob(sample_workers, pause_seconds=5, in_each_server=True),
     PeriodicJob(manifest.deliver, pause_seconds=1, in_each_server=True),
+    PeriodicJob(upkeep.tend, pause_seconds=1, in_each_server=True),
     PeriodicJob(watching.check_files, pause_seconds=1),
     PeriodicJob(rollups.roll_up, pause_seconds=5),
     PeriodicJob(journal.share_sightings, pause_seconds=1, in_each_server=True),

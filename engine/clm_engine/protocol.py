@@ -264,6 +264,8 @@ class EngineStats:
     """What each tier below the pool holds."""
     holds: dict[str, HoldStatus] = field(default_factory=dict)
     """By id, the manifest's holds for this model that have not expired."""
+    warm_ups: dict[str, int] = field(default_factory=dict)
+    """By id, the tokens loaded by each of the manifest's warm-ups that is done."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -316,6 +318,14 @@ class Purge:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WarmUp:
+    """An order to load, as at a start, a tenant's share of the hottest prefixes of the tiers."""
+
+    id: str
+    tenant: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """What a worker must know that outlives a request."""
 
@@ -323,5 +333,6 @@ class Manifest:
     """By tenant."""
     holds: tuple[Hold, ...] = ()
     purges: tuple[Purge, ...] = ()
+    warm_ups: tuple[WarmUp, ...] = ()
     weights: dict[str, float] = field(default_factory=dict)
     """By tenant, its claim on the pool beside the others'. The default is 1."""

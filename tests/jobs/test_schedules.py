@@ -28,12 +28,12 @@ def test_missed_times_make_one_run_for_each_tenant(tenant):
     create_tenant("other")
     services.enqueue_due()
     assert not Run.objects.exists()
-    Schedule.objects.update(next_run=timezone.now() - timedelta(weeks=3))
+    Schedule.objects.filter(enabled=True).update(next_run=timezone.now() - timedelta(weeks=3))
     for _ in range(2):
         services.enqueue_due()
         Run.objects.update(state="succeeded")
     assert sorted(Run.objects.values_list("tenant__slug", flat=True)) == ["acme", "other"]
-    assert Schedule.objects.get().next_run > timezone.now()
+    assert Schedule.objects.get(enabled=True).next_run > timezone.now()
 
 
 def test_an_admin_edits_the_schedule_on_its_page_and_through_the_api(sign_in):

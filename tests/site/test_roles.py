@@ -20,6 +20,7 @@ OWN_MODULES += ("clmsite.dashboard",)
 OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
 OWN_MODULES += ("clmsite.costs", "clmsite.misses")
 OWN_MODULES += ("clmsite.prompts",)
+OWN_MODULES += ("clmsite.contexts",)
 
 # The least role, and what that role gets for an empty body.
 ROUTES = [
@@ -102,6 +103,23 @@ ROUTES = [
     ("POST", "/patterns/acme/-/mine/requests/", "reviewer", 302),
     ("POST", "/patterns/acme/-/yaml/", "reviewer", 200),
     ("GET", "/patterns/acme/-/export/", "reviewer", 200),
+    ("GET", "/contexts/", "viewer", 200),
+    ("GET", "/contexts/tenants/acme/", "viewer", 200),
+    ("POST", "/contexts/new/", "reviewer", 200),
+    ("GET", "/contexts/keys/{key}/", "admin", 200),
+    ("GET", "/contexts/ctx_gone/", "viewer", 404),
+    ("POST", "/contexts/ctx_gone/replace/", "reviewer", 404),
+    ("POST", "/contexts/ctx_gone/renew/", "reviewer", 404),
+    ("POST", "/contexts/ctx_gone/pin/", "reviewer", 404),
+    ("POST", "/contexts/ctx_gone/unpin/", "reviewer", 404),
+    ("POST", "/contexts/ctx_gone/delete/", "reviewer", 404),
+    ("GET", "/api/contexts/", "viewer", 200),
+    ("POST", "/api/contexts/", "reviewer", 400),
+    ("GET", "/api/contexts/ctx_gone/", "viewer", 404),
+    ("PATCH", "/api/contexts/ctx_gone/", "reviewer", 404),
+    ("DELETE", "/api/contexts/ctx_gone/", "reviewer", 404),
+    ("GET", "/api/contexts/ctx_gone/sections/", "reviewer", 404),
+    ("POST", "/api/keys/{key}/limit/", "admin", 400),
     ("GET", "/jobs/", "viewer", 200),
     ("GET", "/jobs/auto-learn/schedule/", "admin", 200),
     ("POST", "/jobs/auto-learn/run/", "reviewer", 302),

@@ -4,6 +4,7 @@ from django.shortcuts import aget_object_or_404, render
 from django.views.decorators.http import require_POST
 
 from clmsite.console.roles import reviewer_required
+from clmsite.contexts.models import Context
 from clmsite.gateway.chat import complete
 from clmsite.monitoring.models import Source
 from clmsite.tenants.access import caller_for
@@ -12,7 +13,9 @@ from clmsite.tenants.models import Tenant
 
 @reviewer_required
 def page(request: HttpRequest) -> HttpResponse:
-    return render(request, "playground/page.html", {"tenants": Tenant.objects.all()})
+    contexts = Context.objects.live().select_related("tenant")
+    choices = {"tenants": Tenant.objects.all(), "contexts": contexts}
+    return render(request, "playground/page.html", choices)
 
 
 @reviewer_required

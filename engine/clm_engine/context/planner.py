@@ -13,6 +13,8 @@ from clm_engine.errors import InvalidRequestError
 from clm_engine.text.chat_template import Message
 from clm_engine.text.tool_format import Tool
 
+PINNED = "pinned"
+"""A key that keeps an opening message of any role, as the system prompt is kept."""
 EARLY_WINDOW = 512
 """The recent tokens that an early cut leaves alone, at most."""
 _PAIRS_PER_PREFILLED_TOKEN = 1000
@@ -34,7 +36,8 @@ class Planner:
         self.messages = messages
         self._ruler, self._tools, self.options, self._scope = ruler, tools, options, scope
         self._roles = roles = [message["role"] for message in messages]
-        pinned = next((at for at, role in enumerate(roles) if role != "system"), len(roles))
+        stays = (each["role"] == "system" or PINNED in each for each in messages)
+        pinned = next((at for at, kept in enumerate(stays) if not kept), len(roles))
         self._timeline = timeline = Timeline(roles, pinned)
         self._pinned_tokens = ruler.pinned(messages[:pinned], tools, scope)
         room = ruler.window - self._pinned_tokens

@@ -42,7 +42,7 @@ def features(question: str, passages: Sequence[Passage], vectors: Vectors | None
     speakers = {passage.speaker for passage in passages}
     named = {name for name in speakers if np.isin(lexical.terms(name), asked).any()}
     return Features(
-        meaning=None if vectors is None else _cosines(vectors[:-1], vectors[-1]),
+        meaning=None if vectors is None else cosines(vectors[:-1], vectors[-1]),
         words=matches.bm25(),
         anchor=matches.rarest_of(lexical.anchors(question)),
         speaker=np.array([passage.speaker in named for passage in passages], float),
@@ -87,7 +87,7 @@ def select(scores: Scores, size: Callable[[int], int], budget: int, floor: float
     return sorted(chosen)
 
 
-def _cosines(passages: Vectors, question: Vectors) -> Scores:
+def cosines(passages: Vectors, question: Vectors) -> Scores:
     """Measured from the conversation's own centre: what all of it shares tells nothing apart.
 
     A row of zeros, for a passage not yet embedded, scores 0.
@@ -99,8 +99,8 @@ def _cosines(passages: Vectors, question: Vectors) -> Scores:
     asked = question - centre
     along = np.einsum("ij,j->i", passages, asked) - centre @ asked
     lengths = np.sqrt(squares - 2 * np.einsum("ij,j->i", passages, centre) + centre @ centre)
-    cosines = along / np.maximum(lengths * np.linalg.norm(asked), 1e-6)
-    return np.where(squares > 0, cosines, 0).clip(0, 1).astype(float)
+    found = along / np.maximum(lengths * np.linalg.norm(asked), 1e-6)
+    return np.where(squares > 0, found, 0).clip(0, 1).astype(float)
 
 
 def _best_neighbour(scores: Scores) -> Scores:

@@ -36,7 +36,7 @@ function showState(problem = "") {
 
 function post(conversation, signal) {
   const system = fields.system.value.trim() ? [{ role: "system", content: fields.system.value }] : [];
-  const clm = {};
+  const clm = fields.context.value ? { context: fields.context.value } : {};
   if (!fields.overrides.disabled) {
     if (fields.cold.checked) clm.prefix_cache = false;
     if (fields.no_drafts.checked) clm.suffix = "off";
@@ -67,6 +67,8 @@ function describe({ usage, clm, firstTokenMs, finishReason }) {
     const perSecond = ((usage.completion_tokens - 1) * 1000) / clm.timings_ms.decode;
     facts.push(`${perSecond.toFixed(1)} tokens/s`);
   }
+  const sections = clm.contexts.flatMap((context) => context.sections);
+  if (sections.length) facts.push(`from ${count(sections.length)} retrieved sections`);
   if (clm.spliced_tokens) facts.push("approximate");
   if (finishReason === "length") facts.push("cut at the token limit");
   return facts.join(" · ");
@@ -130,6 +132,10 @@ function startOver() {
 
 function applyTenant() {
   fields.overrides.disabled = fields.tenant.selectedOptions[0]?.dataset.overrides !== "yes";
+  for (const option of fields.context.querySelectorAll("[data-tenant]")) {
+    option.hidden = option.disabled = option.dataset.tenant !== fields.tenant.value;
+    if (option.selected && option.hidden) fields.context.value = "";
+  }
 }
 
 form.addEventListener("submit", (event) => {
@@ -152,4 +158,5 @@ fields.tenant.addEventListener("change", () => {
 });
 byId("stop").addEventListener("click", () => running?.abort());
 byId("new-chat").addEventListener("click", startOver);
+fields.tenant.value = fields.context.selectedOptions[0].dataset.tenant ?? fields.tenant.value;
 applyTenant();

@@ -23,7 +23,7 @@ form.addEventListener("submit", (event) => {
   event.preventDefault();
   const input = form.elements.file;
   const limit = Number(input.dataset.maxBytes);
-  if (input.files[0].size > limit) return refuse(`The file is over the limit of ${limit >> 20} MiB.`);
+  if (input.files[0]?.size > limit) return refuse(`The file is over the limit of ${limit >> 20} MiB.`);
   const request = new XMLHttpRequest(); // fetch does not report the progress of an upload.
   request.responseType = "document";
   request.upload.addEventListener("progress", ({ loaded, total }) => (bar.value = loaded / total));

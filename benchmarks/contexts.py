@@ -1,0 +1,136 @@
+"""Named contexts: the share of prompts that is cached, and how often retrieval finds the answer.
+
+python benchmarks/contexts.py DATA_FOLDER {cache,recall} [--encoder NAME]
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+from chat_load import CLM, clm_settings, serve
+
+from clm_engine.model.files import resolve_model
+from clm_engine.text.chat_format import load_chat_format
+from clm_engine.text.prompt import PromptBuilder
+from clmsite.contexts import documents, retrieval
+from clmsite.tenants.policy import Policy
+
+Article = dict[str, Any]
+
+ARTICLES = QUESTIONS = 10
+POOL_TOKENS = 16_384
+
+
+def read(path: Path) -> list[Article]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def cache(arguments: argparse.Namespace, prompts: PromptBuilder) -> None:
+    """The questions go round the articles, the worst order for a pool that is too small."""
+    articles = read(arguments.data / "qa_en_squad.jsonl")
+    fitting = [each for each in articles if len(prompts.encode_continuation(each["text"])) < 7600]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(
+            [*CLM, "serve"], arguments.model, clm_settings(folder, arguments.model, POOL_TOKENS)
+        ) as server,
+    ):
+        contexts = []
+        for article in fitting[:ARTICLES]:
+            files = {"file": (f"{article['title']}.txt", article["text"].encode())}
+            contexts.append(server.http.post("/v1/contexts", files=files).raise_for_status().json())
+        replies = [
+            server.chat(
+                [{"role": "user", "content": article["questions"][turn]["question"]}],
+                max_tokens=1,
+                clm={"context": context["id"]},
+            )
+            for turn in range(QUESTIONS)
+            for article, context in zip(fitting, contexts, strict=False)
+        ]
+    held = sum(context["held_tokens"] for context in contexts)
+    sent = sum(reply["usage"]["prompt_tokens"] for reply in replies)
+    cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
+    print(f"{len(contexts)} articles of {held:,} tokens in all, and a pool of {POOL_TOKENS:,}")
+    print(f"{cached / sent:.1%} of {sent:,} prompt tokens cached in {len(replies)} questions")
+    print(f"With the articles' own first computation: {cached / (sent + held):.1%}")
+    print(f"First token: {median(reply['seconds'] for reply in replies) * 1000:.0f} ms, median")
+
+
+def recall(arguments: argparse.Namespace, prompts: PromptBuilder) -> None:
+    """The gateway's own search, with no model behind it.
+
+    The data does not say which paragraph a question was written for. So a question counts if a
+    retrieved section has an answer and overlaps a paragraph of its article that has all of them.
+    """
+
+    def count_tokens(text: str) -> int:
+        return len(prompts.encode_continuation(text))
+
+    for name in ("qa_en_squad", "qa_zh_xquad"):
+        articles = read(arguments.data / f"{name}.jsonl")
+        text = "\n\n".join(article["text"] for article in articles)
+        index = retrieval.Index(documents.from_file(name, f"{name}.txt", text.encode()).document)
+        stored = index.document.messages[0]["content"]
+        asked = [(article, each) for article in articles for each in article["questions"]]
+        asked = random.Random(0).sample(asked, min(len(asked), arguments.questions))
+        vectors = embed(arguments.encoder, [*index.texts, *(each["question"] for _, each in asked)])
+        found, certain, seconds = [], [], []
+        for row, (article, each) in enumerate(asked, len(index.texts)):
+            own = None if vectors is None else vectors[[*range(len(index.texts)), row]]
+            started = time.perf_counter()
+            hits = retrieval.search(
+                [index], [name], [each["question"]], arguments.budget, count_tokens, own
+            )
+            seconds.append(time.perf_counter() - started)
+            passages = [
+                range(start := stored.index(paragraph), start + len(paragraph))
+                for paragraph in map(str.strip, article["text"].split("\n\n"))
+                if all(answer in paragraph for answer in each["answers"])
+            ]
+            sections = [
+                index.document.sections[hit.section]
+                for hit in hits
+                if any(answer in hit.text for answer in each["answers"])
+            ]
+            found.append(
+                any(s.start < p.stop and p.start < s.end for s in sections for p in passages)
+            )
+            certain += found[-1:] * (len(passages) == 1)
+        print(
+            f"{name}: {count_tokens(text):,} tokens in {len(index.texts):,} sections. Found for "
+            f"{fmean(found):.1%} of {len(found):,} questions, and for {fmean(certain):.1%} of the "
+            f"{len(certain):,} with one possible paragraph. Search: {median(seconds) * 1000:.0f} ms"
+        )
+
+
+def embed(name: str | None, texts: list[str]) -> Any:
+    if name is None:
+        return None
+    from clm_engine.model.encoder import SentenceEncoder
+
+    encoder = SentenceEncoder(name)
+    return np.vstack([encoder.encode(texts[at : at + 16]) for at in range(0, len(texts), 16)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("figure", choices=["cache", "recall"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--encoder", help="without one, BM25 alone")
+    parser.add_argument("--budget", type=int, default=Policy().retrieval_tokens)
+    parser.add_argument("--questions", type=int, default=2000)
+    arguments = parser.parse_args()
+    prompts = PromptBuilder(load_chat_format(resolve_model(arguments.model)))
+    {"cache": cache, "recall": recall}[arguments.figure](arguments, prompts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""What a key may do with contexts, and how /v1 words a refusal."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import Error as DatabaseFailure
+
+from clm_engine.errors import InvalidRequestError
+from clmsite.contexts.errors import ContextError
+from clmsite.contexts.models import Context
+from clmsite.gateway.errors import ApiError
+from clmsite.tenants.access import Caller
+
+logger = logging.getLogger(__name__)
+
+
+def may_use(caller: Caller, context: Context) -> bool:
+    allowed = caller.contexts is None or context.public_id in caller.contexts
+    return allowed and context.tenant_id == caller.tenant_id
+
+
+def require_unlimited(caller: Caller) -> None:
+    if caller.contexts is not None:
+        message = "This key is limited to certain contexts, so it can neither make nor change one."
+        raise ApiError(403, message, code="key_limited")
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    try:
+        yield
+    except ContextError as error:
+        retry_after = 2 if error.status == 503 else None
+        raise ApiError(
+            error.status, error.message, code=error.code, param=error.param, retry_after=retry_after
+        ) from None
+    except InvalidRequestError as error:
+        raise ApiError(400, str(error), code=error.code, param=error.param) from None
+    except DatabaseFailure as error:
+        logger.warning("Cannot use a context: %s", error)
+        message = "Contexts are in the database, which is away. Try again."
+        raise ApiError(503, message, code="database_unavailable", retry_after=5) from None

@@ -1,0 +1,148 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, serializers, status, viewsets
+from rest_framework.decorators import action
+from rest_framework.parsers import MultiPartParser
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from clm_engine.errors import InvalidRequestError
+from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.parsers import JsonParser
+from clmsite.console.roles import IsReviewer, IsReviewerOrReadOnly
+from clmsite.contexts import bodies, library, selectors, services
+from clmsite.contexts.errors import ContextError
+from clmsite.contexts.models import MAX_NAME_CHARS, Context, Version
+from clmsite.tenants.models import Tenant
+
+
+class ContextVersionSerializer(serializers.Serializer[Any]):
+    version = serializers.IntegerField()
+    status = serializers.CharField(help_text="warming, ready, failed or replaced")
+    progress = serializers.FloatField(help_text="From 0 to 1.")
+    tier = serializers.CharField(allow_null=True)
+    error = serializers.CharField(allow_null=True)
+    model = serializers.CharField()
+    source = serializers.CharField(help_text="messages, pdf, docx or text")  # type: ignore[assignment]
+    filename = serializers.CharField(allow_null=True)
+    fingerprint = serializers.CharField()
+    pages = serializers.IntegerField(allow_null=True)
+    sections = serializers.IntegerField()
+    tokens = serializers.IntegerField()
+    retrieved = serializers.BooleanField(help_text="It is too long to be seen whole.")
+    held_tokens = serializers.IntegerField()
+    reused_tokens = serializers.IntegerField()
+    warnings = serializers.ListField(child=serializers.CharField())
+
+    def to_representation(self, instance: Version) -> dict[str, Any]:
+        return bodies.describe_version(instance)
+
+
+class ContextSerializer(serializers.ModelSerializer[Context]):
+    id = serializers.CharField(source="public_id")
+    tenant = serializers.CharField(source="tenant.slug")
+    serving = ContextVersionSerializer()
+    versions = ContextVersionSerializer(many=True)
+
+    class Meta:
+        model = Context
+        fields = [
+            *("id", "tenant", "name", "ttl", "pinned"),
+            *("created", "expires", "serving", "versions"),
+        ]
+
+
+class ContextChangeSerializer(serializers.Serializer[Any]):
+    file = serializers.FileField(required=False, help_text="PDF, DOCX, Markdown or text.")
+    messages = serializers.ListField(required=False, child=serializers.DictField())
+    model = serializers.CharField(required=False)
+    ttl = serializers.IntegerField(
+        required=False, min_value=1, max_value=services.MAX_TTL, help_text="Seconds from now."
+    )
+    pinned = serializers.BooleanField(required=False, allow_null=True)
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        refuse_unknown_fields(self)
+        upload, messages = attrs.pop("file", None), attrs.pop("messages", None)
+        try:
+            fields = bodies.convert({"messages": messages or None}, bodies.Update)
+            source = bodies.source_of(fields, upload and services.File.of(upload))
+        except InvalidRequestError as error:
+            raise serializers.ValidationError(str(error)) from None
+        return {name: value for name, value in attrs.items() if value is not None} | {
+            "source": source
+        }
+
+
+class NewContextSerializer(ContextChangeSerializer):
+    tenant = serializers.SlugRelatedField("slug", queryset=Tenant.objects.all())
+    name = serializers.CharField(required=False, max_length=MAX_NAME_CHARS)
+    cache_salt = serializers.CharField(required=False, max_length=256, trim_whitespace=False)
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        attrs = super().validate(attrs)
+        if attrs["source"] is None:
+            raise serializers.ValidationError("Send `messages`, or a form with a `file`.")
+        return attrs
+
+
+class SectionSerializer(serializers.Serializer[Any]):
+    section = serializers.IntegerField()
+    page = serializers.IntegerField(allow_null=True)
+    title = serializers.CharField(allow_null=True)
+    text = serializers.CharField()
+
+
+class ContextFilter(filters.FilterSet):  # type: ignore[misc]
+    tenant = filters.CharFilter("tenant__slug")
+    pinned = filters.BooleanFilter()
+
+
+class ContextViewSet(mixins.DestroyModelMixin, viewsets.ReadOnlyModelViewSet[Context]):
+    """Named contexts. A change returns at once. Its version tells when it is warm."""
+
+    serializer_class = ContextSerializer
+    permission_classes = [IsReviewerOrReadOnly]
+    parser_classes = [JsonParser, MultiPartParser]
+    filterset_class = ContextFilter
+    lookup_field = "public_id"
+    lookup_url_kwarg = "id"
+
+    def get_queryset(self) -> QuerySet[Context]:
+        return selectors.live_contexts()
+
+    @extend_schema(request=NewContextSerializer, responses={201: ContextSerializer})
+    def create(self, request: Request) -> Response:
+        context = services.create(**_valid(NewContextSerializer, request))
+        return Response(ContextSerializer(context).data, status.HTTP_201_CREATED)
+
+    @extend_schema(request=ContextChangeSerializer)
+    def partial_update(self, request: Request, id: str) -> Response:
+        """Replace its text, renew it, or pin it."""
+        services.update(self.get_object(), **_valid(ContextChangeSerializer, request))
+        return Response(ContextSerializer(self.get_object()).data)
+
+    def perform_destroy(self, instance: Context) -> None:
+        services.delete(instance)
+
+    @extend_schema(responses=SectionSerializer(many=True), filters=False)
+    @action(detail=True, permission_classes=[IsReviewer])
+    def sections(self, request: Request, id: str) -> Response:
+        """The text of the version that serves."""
+        document = library.load(self.get_object().serving).document
+        indexes = self.paginate_queryset(range(len(document.sections)))  # type: ignore[arg-type]
+        return self.get_paginated_response([document.cite(index) for index in indexes or ()])
+
+    def handle_exception(self, exc: Exception) -> Response:
+        if isinstance(exc, ContextError):
+            return Response({"detail": exc.message, "code": exc.code}, exc.status)
+        return super().handle_exception(exc)
+
+
+def _valid(kind: type[ContextChangeSerializer], request: Request) -> Any:
+    serializer = kind(data=request.data)
+    serializer.is_valid(raise_exception=True)
+    return serializer.validated_data

@@ -1,0 +1,98 @@
+from typing import Any
+
+from django import forms
+
+from clmsite.contexts import services
+from clmsite.contexts.models import MAX_NAME_CHARS, Context
+from clmsite.contexts.reading.extracted import MAX_FILE_BYTES
+from clmsite.tenants.models import ApiKey, Tenant
+
+HOUR = 3600
+
+
+class SourceForm(forms.Form):
+    file = forms.FileField(
+        required=False,
+        help_text=f"PDF, DOCX, Markdown or text, up to {MAX_FILE_BYTES >> 20} MiB.",
+        widget=forms.FileInput({"data-max-bytes": MAX_FILE_BYTES}),
+    )
+    text = forms.CharField(label="Or text", required=False, widget=forms.Textarea({"rows": 5}))
+
+    def clean(self) -> None:
+        given = self.cleaned_data
+        if not self.errors and bool(given["file"]) == bool(given["text"]):
+            raise forms.ValidationError("Choose a file or enter a text, one of the two.")
+
+    @property
+    def source(self) -> services.File:
+        upload = self.cleaned_data["file"]
+        return (
+            services.File.of(upload)
+            if upload
+            else services.File("", self.cleaned_data["text"].encode())
+        )
+
+
+class RenewalForm(forms.Form):
+    hours = forms.FloatField(
+        label="Hours to keep it",
+        min_value=0.01,
+        max_value=services.MAX_TTL // HOUR,
+        initial=services.DEFAULT_TTL // HOUR,
+    )
+
+    @property
+    def ttl(self) -> int:
+        return round(float(self.cleaned_data["hours"]) * HOUR)
+
+
+class CreationForm(SourceForm, RenewalForm):
+    tenant = forms.ModelChoiceField(
+        Tenant.objects.filter(store_text=True),
+        to_field_name="slug",
+        empty_label=None,
+        help_text="Only a tenant that stores message text can have contexts.",
+    )
+    model = forms.ChoiceField(required=False)
+    name = forms.CharField(
+        required=False,
+        max_length=MAX_NAME_CHARS,
+        help_text="The model sees it too. By default, the file's.",
+    )
+    pinned = forms.BooleanField(
+        label="Pin it", required=False, help_text="It then stays in the pool, and does not expire."
+    )
+    field_order = ["tenant", "model", "file", "text", "name", "hours", "pinned"]
+
+    def __init__(self, *args: Any, models: list[str], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if len(models) > 1:
+            self.fields["model"] = forms.ChoiceField(choices=[(name, name) for name in models])
+        else:
+            del self.fields["model"]
+
+
+class KeyLimitForm(forms.Form):
+    limited = forms.BooleanField(
+        label="Limit this key",
+        required=False,
+        help_text="It may then use only the contexts chosen here, and change or make none.",
+    )
+
+    def __init__(self, data: Any, key: ApiKey) -> None:
+        super().__init__(
+            data, initial={"limited": key.contexts is not None, "contexts": key.contexts}
+        )
+        contexts = Context.objects.live().filter(tenant=key.tenant)
+        self.fields["contexts"] = forms.MultipleChoiceField(
+            choices=[(each.public_id, each.name) for each in contexts],
+            required=False,
+            widget=forms.CheckboxSelectMultiple,
+        )
+
+    @property
+    def contexts(self) -> list[str] | None:
+        """Choosing a context limits the key even if the switch was forgotten."""
+        chosen: list[str] = self.cleaned_data["contexts"]
+        newly = bool(chosen) and not self.initial["limited"]
+        return chosen if self.cleaned_data["limited"] or newly else None

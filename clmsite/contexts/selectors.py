@@ -1,0 +1,69 @@
+"""Reads of contexts, and of what the workers say of them."""
+
+from dataclasses import dataclass
+
+from django.db.models import Count, Q, QuerySet, Sum
+
+from clm_engine.protocol import HoldStatus
+from clmsite.contexts import documents
+from clmsite.contexts.documents import Document
+from clmsite.contexts.errors import not_found
+from clmsite.contexts.models import Content, Context, Version, VersionState
+from clmsite.tenants.models import Tenant
+from clmsite.workers.selectors import served_models, worker_statuses
+
+_ORDER = {"refused": 0, "warming": 1, "safe": 2}
+
+
+@dataclass(frozen=True)
+class Warmth:
+    status: str
+    """`warming`, `ready`, `failed` or `replaced`."""
+    progress: float
+    tier: str | None
+    error: str | None
+
+
+def live_contexts() -> QuerySet[Context]:
+    return Context.objects.live().select_related("tenant").prefetch_related("versions")
+
+
+def document_of(version: Version) -> Document:
+    stored = Content.objects.filter(pk=version.pk).values_list("document", flat=True).first()
+    if stored is None:
+        raise not_found(version.context.public_id)
+    return documents.decode(stored)
+
+
+def hold_status(version: Version) -> HoldStatus | None:
+    """From the worker that has come furthest with it."""
+    holds = [
+        worker.stats.holds.get(version.hold_id) for worker in worker_statuses() if worker.stats
+    ]
+    return max(filter(None, holds), key=lambda h: (_ORDER[h.state], h.ready_tokens), default=None)
+
+
+def warmth(version: Version) -> Warmth:
+    """A ready version is warming again while workers that lost its KV compute it."""
+    hold = hold_status(version)
+    if hold is None or version.state in (VersionState.FAILED, VersionState.REPLACED):
+        done = version.state == VersionState.READY
+        return Warmth(version.state, float(done), None, version.error or None)
+    status = {"safe": version.state, "warming": "warming", "refused": "failed"}[hold.state]
+    progress = round(min(hold.ready_tokens / max(hold.tokens, 1), 1), 3)
+    return Warmth(status, progress, hold.tier or None, hold.error or None)
+
+
+def usage(tenant: Tenant | None) -> dict[str, int | None]:
+    """Of one tenant, or of all beside what the workers can promise."""
+    contexts = Context.objects.live().filter(**{"tenant": tenant} if tenant else {})
+    infos = [model.info for model in served_models()]
+    return {
+        **contexts.aggregate(
+            count=Count("pk"),
+            held=Sum("held_tokens", default=0),
+            pinned_tokens=Sum("held_tokens", filter=Q(pinned=True), default=0),
+        ),
+        "hold_room": sum(info.hold_tokens for info in infos) if infos else None,
+        "pin_room": sum(info.pin_tokens for info in infos) if infos else None,
+    }

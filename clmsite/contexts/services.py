@@ -1,0 +1,219 @@
+"""Changes to contexts. Reading a file can take minutes, so call them off the event loop."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from django.core.files.uploadedfile import UploadedFile
+from django.utils import timezone
+
+from clm_engine.errors import InvalidRequestError
+from clmsite.contexts import documents, ledger, room
+from clmsite.contexts.documents import Draft
+from clmsite.contexts.errors import ContextError, not_found
+from clmsite.contexts.layout import Layout, lay_out, shared_length
+from clmsite.contexts.models import MAX_NAME_CHARS, Content, Context, Version, VersionState
+from clmsite.contexts.reading.extracted import MAX_FILE_BYTES, UnreadableError
+from clmsite.gateway import catalog
+from clmsite.gateway.errors import ApiError
+from clmsite.tenants.models import Tenant
+from clmsite.workers.interface import ServedModel
+
+DEFAULT_TTL = 86_400
+MAX_TTL = 366 * 86_400
+WARMING_SECONDS = 3600
+"""A new context lasts at least this long until it is warm. Its `ttl` runs from then."""
+KEPT_VERSIONS = 50
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    data: bytes
+
+    @classmethod
+    def of(cls, upload: "UploadedFile[bytes]") -> "File":
+        return cls(upload.name or "", upload.read(MAX_FILE_BYTES + 1))  # Enough to refuse it.
+
+
+Source = File | Sequence[dict[str, Any]]
+"""A file, or messages in their plain form."""
+
+
+def create(
+    tenant: Tenant,
+    source: Source,
+    *,
+    model: str = "",
+    name: str = "",
+    ttl: int = DEFAULT_TTL,
+    pinned: bool = False,
+    cache_salt: str = "",
+) -> Context:
+    """The workers then warm it."""
+    _require_storage(tenant)
+    served = _served(model)
+    name = _label(name or (source.name if isinstance(source, File) else ""))
+    draft, layout = _prepare(source, name, served)
+    with ledger.changing():
+        context = Context(
+            tenant=_require_storage(Tenant.objects.filter(pk=tenant.pk).first()),
+            name=name,
+            cache_salt=cache_salt,
+            ttl=ttl,
+            pinned=pinned,
+            held_tokens=len(layout.prefix),
+        )
+        _check_room(context, layout, served)
+        set_expiry(context, max(ttl, WARMING_SECONDS))
+        context.save()
+        _add_version(context, 1, draft, layout, served)
+    return context
+
+
+def update(
+    context: Context,
+    source: Source | None = None,
+    model: str = "",
+    ttl: int | None = None,
+    pinned: bool | None = None,
+) -> bool:
+    """All of it happens, or none. True if there is a new version, which serves once it is warm.
+
+    A `ttl` runs from now. A pinned context does not expire, and unpinning starts its `ttl` anew.
+    """
+    prepared = None
+    if source is not None:
+        served = _served(model or context.serving.model)
+        prepared = _prepare(source, context.name, served)
+    with ledger.changing():
+        context = _live(context)
+        if pinned and not context.pinned:
+            room.check_pins(_served(context.serving.model).info, context, context.held_tokens)
+        if ttl or pinned not in (None, context.pinned):
+            context.ttl = ttl or context.ttl
+            context.pinned = context.pinned if pinned is None else pinned
+            set_expiry(context, context.ttl)
+        replaced = prepared is not None and _replace(context, *prepared, served)
+        context.save()
+    return replaced
+
+
+def delete(context: Context) -> None:
+    with ledger.changing():
+        ledger.end(_live(context))
+
+
+def note_scattered(context: Context) -> None:
+    with ledger.changing():
+        if not Context.objects.filter(pk=context.pk, ended=None).update(scattered=True):
+            ledger.order_purge(context.tenant)
+
+
+def set_expiry(context: Context, seconds: int) -> None:
+    context.expires = None if context.pinned else timezone.now() + timedelta(seconds=seconds)
+
+
+def layout_fields(
+    context: Context, number: int, layout: Layout, model: ServedModel
+) -> dict[str, Any]:
+    digest = hashlib.sha256(json.dumps([model.info.model, layout.prefix]).encode()).hexdigest()
+    return {
+        "model": model.info.model,
+        "window": model.info.window,
+        "tokens": layout.tokens,
+        "retrieved": layout.retrieved,
+        "hold_id": f"{context.public_id}-{number}-{digest[:12]}",
+        "held_tokens": len(layout.prefix),
+    }
+
+
+def _replace(context: Context, draft: Draft, layout: Layout, model: ServedModel) -> bool:
+    """The same text changes nothing."""
+    serving, pending = context.serving, context.pending
+    warming = pending if pending and pending.state == VersionState.WARMING else None
+    newest = warming or serving
+    if (newest.fingerprint, newest.model) == (draft.document.fingerprint(), model.info.model):
+        return False
+    _check_room(context, layout, model)
+    before = json.loads(Content.objects.values_list("prefix", flat=True).get(pk=serving.pk))
+    reused = shared_length(before, layout.prefix) if serving.model == model.info.model else 0
+    number = (pending or serving).number + 1
+    _add_version(context, number, draft, layout, model, reused)
+    if warming:
+        ledger.retire(warming, VersionState.REPLACED)
+    context.versions.filter(number__lte=number - KEPT_VERSIONS, content=None).delete()
+    return True
+
+
+def _add_version(
+    context: Context, number: int, draft: Draft, layout: Layout, model: ServedModel, reused: int = 0
+) -> None:
+    version = Version.objects.create(
+        context=context,
+        number=number,
+        source=draft.source,
+        filename=draft.filename,
+        fingerprint=draft.document.fingerprint(),
+        pages=draft.pages,
+        section_count=len(draft.document.sections),
+        warnings=draft.warnings,
+        reused_tokens=reused,
+        **layout_fields(context, number, layout, model),
+    )
+    Content.objects.create(
+        version=version, document=draft.document.encode(), prefix=json.dumps(layout.prefix)
+    )
+
+
+def _prepare(source: Source, name: str, model: ServedModel) -> tuple[Draft, Layout]:
+    param = "file" if isinstance(source, File) else "messages"
+    try:
+        if isinstance(source, File):
+            draft = documents.from_file(name, _label(source.name), source.data)
+        else:
+            draft = documents.from_messages(source)
+        return draft, lay_out(draft.document, name, model)
+    except UnreadableError as error:
+        status = 413 if error.code == "file_too_large" else 400
+        raise ContextError(error.message, error.code, status, param) from None
+    except InvalidRequestError as error:
+        raise ContextError(str(error), "invalid_messages", param=param) from None
+
+
+def _check_room(context: Context, layout: Layout, model: ServedModel) -> None:
+    room.check_quota(context, len(layout.prefix), layout.tokens)
+    room.check_tiers(model.info, len(layout.prefix))
+    if context.pinned:
+        room.check_pins(model.info, context, len(layout.prefix))
+
+
+def _served(name: str) -> ServedModel:
+    try:
+        return catalog.find(name)
+    except ApiError as error:
+        raise ContextError(str(error), error.code or "", error.status, error.param) from None
+
+
+def _live(context: Context) -> Context:
+    """As it is now."""
+    found = Context.objects.live().filter(pk=context.pk).select_related("tenant").first()
+    if found is None:
+        raise not_found(context.public_id)
+    return found
+
+
+def _require_storage(tenant: Tenant | None) -> Tenant:
+    if tenant is None or not tenant.store_text:
+        message = "A context stores its text, and this tenant has `store_text` switched off."
+        raise ContextError(message, "text_storage_off", 403)
+    return tenant
+
+
+def _label(text: str) -> str:
+    return _CONTROL.sub(" ", text).strip()[:MAX_NAME_CHARS]

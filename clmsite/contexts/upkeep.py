@@ -1,0 +1,82 @@
+"""What a server does for contexts each second, from what its workers report."""
+
+import json
+
+from django.conf import settings
+from django.utils import timezone
+
+from clm_engine.errors import InvalidRequestError
+from clmsite.contexts import documents, ledger, library, selectors, services, snapshot, warm_ups
+from clmsite.contexts.layout import Layout, lay_out
+from clmsite.contexts.models import IN_USE, Content, Context, Version, VersionState
+from clmsite.workers.interface import ServedModel
+from clmsite.workers.selectors import served_models
+
+
+def tend() -> None:
+    now, models = timezone.now(), served_models()
+    for version in snapshot.refresh().versions:
+        expires = version.context.expires
+        if expires and expires <= now:
+            _expire(version.context)
+        elif model := _changed_model(version, models):
+            _lay_out_again(version, model)
+        elif version.state == VersionState.WARMING:
+            settle(version)
+    for order in snapshot.latest().manifest.warm_ups:
+        warm_ups.note_if_done(order.id)
+    library.forget_ended()
+
+
+def settle(version: Version) -> None:
+    """Put a warm version in service, or give up an update that the workers refuse."""
+    hold = selectors.hold_status(version)
+    if hold is None or hold.state == "warming" or (hold.state, version.number) == ("refused", 1):
+        return
+    with ledger.changing():
+        warming = Version.objects.filter(pk=version.pk, state=VersionState.WARMING)
+        if not warming.exists():
+            return
+        if hold.state == "refused":
+            ledger.retire(version, VersionState.FAILED, hold.error)
+            return
+        context = Context.objects.get(pk=version.context_id)
+        if not context.versions.filter(state=VersionState.READY).exists():
+            services.set_expiry(context, context.ttl)
+        for older in context.versions.filter(number__lt=version.number, state__in=IN_USE):
+            ledger.retire(older, VersionState.REPLACED)
+        warming.update(state=VersionState.READY)
+        context.held_tokens = version.held_tokens
+        context.save()
+
+
+def _expire(context: Context) -> None:
+    with ledger.changing():
+        for due in Context.objects.filter(pk=context.pk, ended=None, expires__lte=timezone.now()):
+            ledger.end(due)
+
+
+def _changed_model(version: Version, models: list[ServedModel]) -> ServedModel | None:
+    """A context follows its model to another window, and a single server to another model."""
+    for model in models:
+        if model.info.model == version.model:
+            return model if model.info.window != version.window else None
+    return models[0] if models and not settings.CLM.redis_url else None
+
+
+def _lay_out_again(version: Version, model: ServedModel) -> None:
+    context, content = version.context, Content.objects.filter(pk=version.pk)
+    for stored, before in content.values_list("document", "prefix"):
+        try:
+            layout = lay_out(documents.decode(stored), context.name, model)
+        except InvalidRequestError:  # Its chats get the template's own words.
+            layout = Layout(version.tokens, version.retrieved, prefix=[])
+        fields = services.layout_fields(context, version.number, layout, model)
+        with ledger.changing():
+            if not content.update(prefix=json.dumps(layout.prefix)):
+                return
+            Version.objects.filter(pk=version.pk).update(**fields)
+            if version.state == VersionState.READY:
+                Context.objects.filter(pk=context.pk).update(held_tokens=len(layout.prefix))
+            if fields["hold_id"] != version.hold_id:
+                ledger.order_purge(context.tenant, json.loads(before))

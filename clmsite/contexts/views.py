@@ -1,0 +1,142 @@
+from collections.abc import Callable
+
+from django.contrib import messages
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST
+
+from clmsite.console.models import Role
+from clmsite.console.pages import api_base_url, paginate
+from clmsite.console.roles import admin_required, has_role, reviewer_required, viewer_required
+from clmsite.contexts import library, selectors, services
+from clmsite.contexts.errors import ContextError
+from clmsite.contexts.forms import HOUR, CreationForm, KeyLimitForm, RenewalForm, SourceForm
+from clmsite.contexts.models import Context
+from clmsite.tenants.models import DEFAULT_SLUG, ApiKey, Tenant
+from clmsite.tenants.services import limit_key
+from clmsite.workers.selectors import served_models
+
+SECTIONS_ON_A_PAGE = 20
+
+
+@viewer_required
+def context_list(request: HttpRequest, slug: str = "") -> HttpResponse:
+    contexts = selectors.live_contexts()
+    tenant = get_object_or_404(Tenant, slug=slug) if slug else None
+    page = paginate(request, contexts.filter(tenant=tenant) if tenant else contexts)
+    shown = {
+        "page": page,
+        "rows": [(each, selectors.warmth(each.serving)) for each in page],
+        "tenant": tenant,
+        "usage": selectors.usage(tenant),
+    }
+    return render(request, "contexts/list.html", shown)
+
+
+@reviewer_required
+def context_create(request: HttpRequest) -> HttpResponse:
+    form = CreationForm(
+        *((request.POST, request.FILES) if request.method == "POST" else ()),
+        models=[model.info.model for model in served_models()],
+        initial={"tenant": request.GET.get("tenant", DEFAULT_SLUG)},
+    )
+    if form.is_valid():
+        given = form.cleaned_data
+        options = {name: given[name] for name in ("model", "name", "pinned") if name in given}
+        try:
+            return redirect(services.create(given["tenant"], form.source, ttl=form.ttl, **options))
+        except ContextError as error:
+            form.add_error(None, error)
+    return render(request, "contexts/form.html", {"form": form})
+
+
+@viewer_required
+def context_detail(request: HttpRequest, public_id: str) -> HttpResponse:
+    context = selectors.live_contexts().filter(public_id=public_id).first()
+    if context is None:  # The request log and the costs still link to it.
+        ended = get_object_or_404(Context, public_id=public_id)
+        return render(request, "contexts/ended.html", {"context": ended})
+    versions = [(version, selectors.warmth(version)) for version in context.versions.all()]
+    shown = {
+        "context": context,
+        "serving": context.serving,
+        "warmth": selectors.warmth(context.serving),
+        "versions": versions,
+        "is_warming": any(warmth.status == "warming" for _, warmth in versions),
+        "hours": f"{round(context.ttl / HOUR, 2) or 0.01:g}",
+        "base_url": api_base_url(request),
+    }
+    if has_role(request.user, Role.REVIEWER):
+        document = library.load(context.serving).document
+        page = Paginator(range(len(document.sections)), SECTIONS_ON_A_PAGE).get_page(
+            request.GET.get("page")
+        )
+        shown |= {"page": page, "sections": [document.cite(index) for index in page]}
+    return render(request, "contexts/detail.html", shown)
+
+
+@reviewer_required
+def context_replace(request: HttpRequest, public_id: str) -> HttpResponse:
+    context = _live_or_404(public_id)
+    form = SourceForm(*((request.POST, request.FILES) if request.method == "POST" else ()))
+    if form.is_valid():
+        try:
+            if not services.update(context, form.source):
+                messages.info(request, "Its text is the same, so there is no new version.")
+            return redirect(context)
+        except ContextError as error:
+            form.add_error(None, error)
+    return render(request, "contexts/form.html", {"form": form, "context": context})
+
+
+@reviewer_required
+@require_POST
+def context_renew(request: HttpRequest, public_id: str) -> HttpResponse:
+    context, form = _live_or_404(public_id), RenewalForm(request.POST)
+    if form.is_valid():
+        _try(request, lambda: services.update(context, ttl=form.ttl), f"Renewed {context}.")
+    else:
+        messages.error(request, " ".join(map(str, form.errors["hours"])))
+    return redirect(context)
+
+
+@reviewer_required
+@require_POST
+def context_pin(request: HttpRequest, public_id: str, pinned: bool) -> HttpResponse:
+    context = _live_or_404(public_id)
+    done = f"{'Pinned' if pinned else 'Unpinned'} {context}."
+    _try(request, lambda: services.update(context, pinned=pinned), done)
+    return redirect(context)
+
+
+@reviewer_required
+@require_POST
+def context_delete(request: HttpRequest, public_id: str) -> HttpResponse:
+    context = _live_or_404(public_id)
+    _try(request, lambda: services.delete(context), f"Deleted {context}, its text and its KV.")
+    return redirect("contexts:list")
+
+
+@admin_required
+def key_limit(request: HttpRequest, pk: int) -> HttpResponse:
+    key = get_object_or_404(ApiKey, pk=pk)
+    form = KeyLimitForm(request.POST if request.method == "POST" else None, key)
+    if form.is_valid():
+        limit_key(key, form.contexts)
+        messages.success(request, f"Saved the contexts of {key}.")
+        return redirect("keys:list")
+    return render(request, "contexts/key.html", {"form": form, "key": key})
+
+
+def _live_or_404(public_id: str) -> Context:
+    return get_object_or_404(selectors.live_contexts(), public_id=public_id)
+
+
+def _try(request: HttpRequest, change: Callable[[], object], done: str) -> None:
+    try:
+        change()
+    except ContextError as error:
+        messages.error(request, error.message)
+    else:
+        messages.success(request, done)

@@ -1,0 +1,121 @@
+"""The pages and /api/, with a stand-in for the workers."""
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.files.uploadedfile import SimpleUploadedFile
+
+from clm_engine.protocol import HoldStatus
+from clmsite.contexts import chats, selectors, services, snapshot, upkeep
+from clmsite.contexts.errors import ContextError
+from clmsite.contexts.models import Context
+from clmsite.tenants.access import caller_for
+from clmsite.tenants.services import create_key
+from tests.contexts.samples import rules
+from tests.contexts.stand_in import serve_without_workers
+
+TEXT = "\n\n".join(rules(8))
+
+
+@pytest.fixture(autouse=True)
+def workers(db):
+    with serve_without_workers() as dispatcher:
+        yield dispatcher
+
+
+@pytest.fixture
+def context(tenant):
+    return services.create(tenant, services.File("house.md", TEXT.encode()))
+
+
+def fresh(context):
+    return selectors.live_contexts().get(pk=context.pk)
+
+
+def report(workers, version, state, error=""):
+    workers.holds[version.hold_id] = HoldStatus(state=state, tokens=4, ready_tokens=1, error=error)
+    upkeep.tend()
+
+
+def test_a_reviewer_makes_changes_and_deletes_a_context_in_the_pages(sign_in, tenant, workers):
+    client, form = sign_in("reviewer"), {"tenant": "acme", "hours": 2}
+    refused = client.post("/contexts/new/", form | {"file": SimpleUploadedFile("a.pdf", b"?")})
+    assert "damaged" in refused.text
+    upload = SimpleUploadedFile("<b>.md", b"<script>alert(1)</script>")
+    url = client.post("/contexts/new/", form | {"file": upload}).url
+    context = Context.objects.get()
+    report(workers, context.serving, "warming")
+    page = client.get(url).text
+    assert "Warming 25%" in page
+    assert "&lt;script&gt;alert" in page
+    assert "<b>" not in page + client.get("/contexts/").text
+    assert "alert(1)" not in sign_in("viewer").get(url).text
+
+    client.post(f"{url}replace/", {"text": "Newer."})
+    client.post(f"{url}renew/", {"hours": 0.5})
+    client.post(f"{url}pin/")
+    context = fresh(context)
+    assert (context.pending.number, context.ttl, context.expires) == (2, 1800, None)
+    client.post(f"{url}delete/")
+    assert "has expired or was deleted" in client.get(url).text
+
+
+def test_the_api_offers_the_same(sign_in, tenant):
+    client = sign_in("reviewer")
+    made = client.post("/api/contexts/", {"tenant": "acme", "file": SimpleUploadedFile("a", b"A")})
+    url = f"/api/contexts/{made.json()['id']}/"
+    change = {"messages": [{"role": "developer", "content": "B"}], "pinned": True}
+    changed = client.patch(url, change, "application/json").json()
+    assert ([each["version"] for each in changed["versions"]], changed["pinned"]) == ([2, 1], True)
+    assert client.patch(url, {"messages": [{"role": "?"}]}, "application/json").status_code == 400
+    assert client.get(f"{url}sections/").json()["results"][0]["text"] == "A"
+    assert client.get("/api/contexts/?tenant=other").json()["count"] == 0
+    assert client.delete(url).status_code == 204
+
+
+def test_an_admin_limits_a_key(sign_in, tenant, context):
+    client, (key, _) = sign_in("admin"), create_key(tenant, "bot")
+    for form, limit in [
+        ({"contexts": context.public_id}, [context.public_id]),
+        ({"limited": "on"}, []),
+        ({}, None),
+    ]:
+        client.post(f"/contexts/keys/{key.pk}/", form)
+        key.refresh_from_db()
+        assert key.contexts == limit
+
+
+def test_the_tiers_room_is_never_promised_twice(tenant, context, workers):
+    workers.serve(hold_tokens=2 * context.held_tokens - 64)
+    with pytest.raises(ContextError, match="cannot promise"):
+        services.create(tenant, services.File("other.md", TEXT.encode()))
+    services.delete(context)
+    assert services.create(tenant, services.File("other.md", TEXT.encode()))
+
+
+def test_an_update_that_the_workers_refuse_leaves_the_old_version_serving(context, workers):
+    report(workers, context.serving, "safe")
+    services.update(context, services.File("b", b"Newer."))
+    report(workers, fresh(context).pending, "refused", "No room.")
+    context = fresh(context)
+    assert (context.serving.number, context.pending.error) == (1, "No room.")
+    assert [hold.id for hold in snapshot.current_manifest().holds] == [context.serving.hold_id]
+
+
+def test_a_context_follows_its_server_to_another_window_and_model(context, workers):
+    workers.serve(window=256, model="another")
+    upkeep.tend()
+    [hold] = snapshot.current_manifest().holds
+    assert (hold.model, fresh(context).serving.retrieved) == ("another", True)
+    assert len(hold.tokens) < 64
+
+
+def test_a_known_context_costs_a_chat_no_query_and_the_manifest_one(
+    tenant, context, django_assert_num_queries
+):
+    caller, manifest = caller_for(tenant), snapshot.current_manifest()
+    chats._load(caller, context.public_id)
+    with django_assert_num_queries(1):
+        assert snapshot.current_manifest() is manifest
+    # The threads that query cannot see this test's transaction, so a query would end in a 404.
+    [use] = async_to_sync(chats._find)(caller, [context.public_id])
+    assert use.version == context.serving
