@@ -3,11 +3,20 @@
 import re
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import dj_database_url
 from django.core.exceptions import ImproperlyConfigured
 from platformdirs import user_data_path
-from pydantic import Field, HttpUrl, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    HttpUrl,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from clm_engine.protocol import DType
@@ -15,6 +24,7 @@ from clm_engine.protocol import DType
 PREFIX = "CLM_"
 _REDIS_URL = r"rediss?://([^/?#@\s]*@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\d*)?(\?\S*)?"
 Secret = Annotated[str | None, Field(repr=False)]
+Size = Annotated[ByteSize, Field(ge=0, lt=2**60)]
 
 
 class Config(BaseSettings):
@@ -39,6 +49,12 @@ class Config(BaseSettings):
     kernels: str = "auto"
     threads: PositiveInt | None = None
 
+    cache_host_size: Size | None = None
+    cache_dir: Path | None = None
+    cache_disk_size: Size = ByteSize(10 * 10**9)
+    cache_redis_url: Secret = None
+    cache_redis_size: Size = ByteSize(4 * 10**9)
+
     encoder: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     encoder_deadline_ms: PositiveInt = 250
 
@@ -60,10 +76,10 @@ class Config(BaseSettings):
     miss_memory_mb: Annotated[int, Field(ge=0)] = 64
     request_seconds: Annotated[float, Field(gt=0, le=7 * 86400)] = 3600
 
-    @field_validator("data_dir")
+    @field_validator("data_dir", "cache_dir")
     @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().resolve()
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().resolve()
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod
@@ -89,11 +105,20 @@ class Config(BaseSettings):
                 raise ValueError("expected a URL like postgres://user:password@host/name") from None
         return url
 
-    @field_validator("redis_url")
+    @field_validator("redis_url", "cache_redis_url")
     @classmethod
     def _names_a_redis(cls, url: str | None) -> str | None:
         if url is not None and not re.fullmatch(_REDIS_URL, url):
             raise ValueError("expected a URL like redis://:password@host:6379/0")
+        return url
+
+    @field_validator("cache_redis_url")
+    @classmethod
+    def _is_not_the_broker(cls, url: str | None, info: ValidationInfo) -> str | None:
+        if url and (broker := info.data.get("redis_url")):
+            one, other = urlsplit(url), urlsplit(broker)
+            if (one.hostname, one.port or 6379) == (other.hostname, other.port or 6379):
+                raise ValueError("use another server than CLM_REDIS_URL, which KV would fill")
         return url
 
     @field_validator("public_url")

@@ -6,12 +6,18 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from queue import SimpleQueue
 
 from clm_engine.errors import ModelError
 from clmsite.workers import wire
+
+FLUSH_SECONDS = 4.0
+"""What a worker has, once its server is gone, to store what is not yet in a tier."""
+
+_serving = threading.Event()
 
 
 def main() -> None:
@@ -24,7 +30,6 @@ def main() -> None:
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
     try:
         _serve(channel, inbox)
-    except ConnectionError:
         os._exit(0)
     except ModelError as error:
         reason = str(error)
@@ -51,11 +56,28 @@ def _serve(channel: socket.socket, inbox: SimpleQueue[wire.Command]) -> None:
     assert isinstance(load, wire.Load)
     engine = Engine(load.config)
     chat_format = load_chat_format(resolve_model(load.config.model))
+    journal = engine.journal_prefixes() if load.reports_prefixes else None
+    # Without a manifest, nothing says which of the stored prefixes have been purged.
+    if latest := _latest_manifest(inbox):
+        engine.apply_manifest(latest.manifest)
+        engine.warm_up()
     # A full collection would otherwise walk all of torch's objects between two tokens.
     gc.collect()
     gc.freeze()
-    send(wire.Ready(engine.info, engine.stats(), chat_format))
-    drive(engine, inbox, send, engine.journal_prefixes() if load.reports_prefixes else None)
+    _serving.set()
+    with suppress(ConnectionError):
+        send(wire.Ready(engine.info, engine.stats(), chat_format))
+        drive(engine, inbox, send, journal)
+    engine.flush(FLUSH_SECONDS)
+
+
+def _latest_manifest(inbox: SimpleQueue[wire.Command]) -> wire.ApplyManifest | None:
+    """No other command comes before the engine is ready."""
+    command = None
+    while not inbox.empty():
+        command = inbox.get()
+    assert command is None or isinstance(command, wire.ApplyManifest)
+    return command
 
 
 def _listen(channel: socket.socket, inbox: SimpleQueue[wire.Command]) -> None:
@@ -68,6 +90,9 @@ def _listen(channel: socket.socket, inbox: SimpleQueue[wire.Command]) -> None:
     except Exception:
         traceback.print_exc()
     finally:
+        if _serving.is_set():
+            inbox.put(wire.Stop())
+            time.sleep(FLUSH_SECONDS)
         os._exit(0)
 
 

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
-from typing import NoReturn
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from clm_engine.cache.identity import PrefixJournal
 from clm_engine.engine import Engine
@@ -48,25 +48,40 @@ def drive(
     inbox: SimpleQueue[wire.Command],
     send: Callable[[wire.Progress], None],
     journal: PrefixJournal | None = None,
-) -> NoReturn:
+) -> None:
+    """Until it is told to stop."""
     outbox = Outbox()
-    stats_due = 0.0
+    stats_due, reported = 0.0, None
     while True:
-        if not engine.has_work:
-            _obey(engine, inbox.get(), outbox)
-        while not inbox.empty():
-            _obey(engine, inbox.get(), outbox)
-        if engine.has_work:
+        commands = _take(inbox, engine)
+        for command in commands:
+            if isinstance(command, wire.Stop):
+                return
+            _obey(engine, command, outbox)
+        if worked := engine.has_work:
             outbox.add(engine.step())
 
         stats = None
         if not engine.has_work or time.monotonic() >= stats_due:
-            stats = engine.stats()
-            stats_due = time.monotonic() + STATS_INTERVAL_SECONDS
+            latest, stats_due = engine.stats(), time.monotonic() + STATS_INTERVAL_SECONDS
+            if worked or commands or latest != reported:
+                stats = reported = latest
         outputs = outbox.take(everything=stats is not None)
         if outputs or stats:
             changes = journal.take() if journal and stats else None
             send(wire.Progress(outputs, stats, changes))
+
+
+def _take(inbox: SimpleQueue[wire.Command], engine: Engine) -> list[wire.Command]:
+    """The waiting commands. An idle engine sees to its tiers, then waits a while for one."""
+    commands = []
+    if not engine.has_work and inbox.empty():
+        pause = engine.upkeep()
+        with suppress(Empty):
+            commands.append(inbox.get(timeout=0 if engine.has_work else pause))
+    while not inbox.empty():
+        commands.append(inbox.get())
+    return commands
 
 
 def _obey(engine: Engine, command: wire.Command, outbox: Outbox) -> None:

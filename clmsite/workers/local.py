@@ -50,7 +50,7 @@ class LocalWorker:
         self._status = WorkerStatus(name="local", state="starting")
         self._process: WorkerProcess | None = None
         self._model: ServedModel | None = None
-        self._manifest = Manifest()
+        self._manifest: Manifest | None = None
         self._jobs: dict[str, _Job] = {}
         self._last_progress = 0.0
         self._failure = ""
@@ -115,7 +115,8 @@ class LocalWorker:
         watchdog = asyncio.create_task(self._kill_if_stalled(process))
         try:
             process.send(wire.Load(self._config, reports_prefixes=self._observer is not None))
-            process.send(wire.ApplyManifest(self._manifest))
+            if self._manifest is not None:  # An empty one would end every hold.
+                process.send(wire.ApplyManifest(self._manifest))
             while event := await process.receive():
                 await self._handle(event)
         finally:

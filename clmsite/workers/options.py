@@ -9,7 +9,7 @@ from typing import Any, get_args
 from django.conf import settings
 from django.core.management.base import CommandError
 
-from clm_engine.protocol import DType, EngineConfig, EngineInfo
+from clm_engine.protocol import DType, EngineConfig, EngineInfo, TierConfig
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -45,15 +45,29 @@ def engine_config(options: Mapping[str, Any]) -> EngineConfig:
         device=settings.CLM.device,
         kernels=settings.CLM.kernels,
         threads=settings.CLM.threads,
+        tiers=_tier_config(),
+    )
+
+
+def _tier_config() -> TierConfig:
+    config = settings.CLM
+    return TierConfig(
+        host_bytes=None if config.cache_host_size is None else int(config.cache_host_size),
+        disk_folder=str(config.cache_dir or config.data_dir / "kv"),
+        disk_bytes=int(config.cache_disk_size),
+        redis_url=config.cache_redis_url or "",
+        redis_bytes=int(config.cache_redis_size),
     )
 
 
 def describe_engine(info: EngineInfo) -> list[str]:
     fallback = f" ({info.fallback_reason})" if info.fallback_reason else ""
+    tiers = ", ".join(f"{name} for {tokens:,} tokens" for name, tokens in info.tier_tokens.items())
     return [
         f"  Kernels:   {info.kernel_path}{fallback}",
         f"  Engine:    {info.dtype} on {info.device}, {info.threads} threads, "
         f"window of {info.window:,} tokens, pool of {info.pool_tokens:,}",
+        f"  Tiers:     {tiers or 'none'}",
     ]
 
 

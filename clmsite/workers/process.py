@@ -9,7 +9,7 @@ from typing import Self
 
 from clmsite.workers import wire
 
-EXIT_WAIT_SECONDS = 2.0
+EXIT_WAIT_SECONDS = 5.0
 
 
 class WorkerProcess:

@@ -35,6 +35,10 @@ class ApplyManifest(Message):
     manifest: Manifest
 
 
+class Stop(Message):
+    """The server is gone. The process makes this one itself."""
+
+
 class Ready(Message):
     info: EngineInfo
     stats: EngineStats
@@ -55,7 +59,7 @@ class Failed(Message):
     error: str
 
 
-Command = Load | Submit | Cancel | ApplyManifest
+Command = Load | Submit | Cancel | ApplyManifest | Stop
 Event = Ready | Progress | Failed
 
 commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

@@ -28,11 +28,15 @@ from clm_engine.scheduler import Scheduler
 from clm_engine.shift import carry_over
 from clm_engine.suffix.speculation import Speculator
 from clm_engine.text.detokenizer import Vocabulary
+from clm_engine.tiers.store import Store
+from clm_engine.tiers.tiering import POLL_SECONDS, Tiering, with_tiers
 from clm_engine.validation import check_request
 from clm_kernels.backend import Backend
 from clm_kernels.batch import PAGE_TOKENS, Batch, Span
 
 logger = logging.getLogger(__name__)
+
+WARM_UP_SECONDS = 30.0
 
 
 class Engine:
@@ -44,7 +48,8 @@ class Engine:
         self._backend = backend = self._model.backend
         pages = sizing.pool_pages(backend, config)
         backend.allocate_pool(pages)
-        self.info = EngineInfo(
+        store = Store(config.tiers, self._model)
+        info = EngineInfo(
             model=config.model,
             dtype=str(backend.dtype).removeprefix("torch."),
             device=str(backend.device),
@@ -55,14 +60,20 @@ class Engine:
             vocab_size=backend.spec.vocab_size,
             pool_tokens=pages * PAGE_TOKENS,
         )
+        self.info = with_tiers(info, store)
         self._cache = KVCache(pages, config.model)
-        self._scheduler = Scheduler[Reply](self._cache, sizing.step_limits(backend, config))
+        self._tiering = tiering = Tiering(self.info, backend, self._cache, store)
+        limits = sizing.step_limits(backend, config)
+        self._scheduler = Scheduler(
+            self._cache, limits, tiering.loader.begin, tiering.holds.make_way
+        )
         self._speculator = Speculator(self._model, self._cache, self.info.window)
         self._vocabulary = Vocabulary(self._model.tokenizer)
         self._grammars = GrammarCompiler(self._model)
         self._replies: dict[str, list[Reply]] = {}
         self._steps = self._computed_tokens = self._generated_tokens = 0
         self._busy_seconds = 0.0
+        self._last_pass = time.monotonic()
 
     @classmethod
     def from_backend(
@@ -87,6 +98,8 @@ class Engine:
         unfinished = [earlier for earlier in request.resume if not earlier.finished]
         for reply, earlier in zip(replies, unfinished, strict=False):
             reply.resume(earlier)
+        if request.shift:
+            self._tiering.mark_approximate((request.tenant, request.cache_salt))
         shifted = carry_over(self._backend, self._cache, request)
         for reply in replies:
             reply.summary.shifted_tokens = shifted
@@ -107,6 +120,32 @@ class Engine:
     def apply_manifest(self, manifest: Manifest) -> None:
         self._speculator.set_whitelists(manifest.whitelists)
         self._cache.tree.evictor.set_weights(manifest.weights)
+        self._tiering.apply(manifest, [reply for own in self._replies.values() for reply in own])
+
+    def upkeep(self) -> float:
+        """Do a little for the tiers and the holds, which may give the engine work.
+
+        Each step does so too. Call it while there is no work, again after the seconds it returns.
+        """
+        holds = self._tiering.holds
+        pause = self._tiering.upkeep(0 if self._replies else time.monotonic() - self._last_pass)
+        if holds.fill_is_obsolete:
+            self.cancel(holds.fill_id)
+        if fill := holds.next_fill(idle=not self._replies):
+            self.add(fill)
+        return min(pause, POLL_SECONDS) if holds.unsettled else pause
+
+    def warm_up(self, seconds: float = WARM_UP_SECONDS) -> None:
+        """Before the first request: put pinned holds, then the hottest prefixes, in the pool."""
+        deadline = time.monotonic() + seconds
+        while self._tiering.holds.pins_are_due and time.monotonic() < deadline:
+            self.step()
+            time.sleep(0 if self.has_work else POLL_SECONDS)
+        self._tiering.load_hottest(deadline)
+
+    def flush(self, seconds: float = 60.0) -> None:
+        """Write to the tiers now what they would get later."""
+        self._tiering.flush(time.monotonic() + seconds)
 
     def journal_prefixes(self) -> PrefixJournal:
         """Start naming what enters and leaves the prefix cache. Call it before any request."""
@@ -117,26 +156,32 @@ class Engine:
         """Run one forward pass."""
         if held := self._grammars.held:
             self._schedule(self._grammars.release(idle=len(held) == len(self._replies)))
+        self.upkeep()
+        loaded = self._finish_loads()
         plan = self._scheduler.plan()
-        for reply in plan.admitted:
+        admitted = [reply for reply in plan.admitted if not reply.loading]
+        for reply in admitted:
             reply.admit()
         if not plan.token_counts:
-            return []
+            # A load must not write to a page that is still to be copied from, or to.
+            if copies := self._cache.take_copies():
+                self._backend.forward(Batch([], copies))
+            return self._collect(dict.fromkeys([*loaded, *admitted]))
         drafts = self._speculator.draft(plan.token_counts)
         try:
             samples = self._forward(plan.token_counts, drafts)
         except torch.OutOfMemoryError:
-            return self._fail_for_memory([*plan.token_counts, *plan.admitted])
+            return self._fail_for_memory([*plan.token_counts, *plan.admitted, *loaded])
         for reply, count in plan.token_counts.items():
             if reply in samples:
                 self._accept(reply, drafts.get(reply, []), samples[reply])
             else:
                 self._cache.advance(reply.lease, reply.lease.computed + count)
-        return self._collect(dict.fromkeys([*plan.admitted, *plan.token_counts]))
+        return self._collect(dict.fromkeys([*loaded, *admitted, *plan.token_counts]))
 
     def generate(self, requests: Iterable[Request]) -> list[Output]:
         """Run requests to their end on an idle engine. One whole output a choice, in order."""
-        if self.has_work:
+        if self._requests():
             raise RuntimeError("generate() would take the outputs of the running requests.")
         whole: dict[tuple[str, int], Output] = {}
         try:
@@ -144,7 +189,7 @@ class Engine:
                 self.add(request)
                 for index in open_choices(request):
                     whole[request.id, index] = Output(request_id=request.id, index=index)
-            while self.has_work:
+            while self._requests():
                 for part in self.step():
                     output = whole[part.request_id, part.index]
                     output.text += part.text
@@ -152,12 +197,13 @@ class Engine:
                     output.logprobs += part.logprobs
                     output.finish = part.finish
         finally:
-            for request_id in list(self._replies):
+            for request_id in self._requests():
                 self.cancel(request_id)
         return list(whole.values())
 
     def stats(self) -> EngineStats:
-        cache = self._cache
+        cache, holds = self._cache, self._tiering.holds
+        fills = self._replies.get(holds.fill_id, ())
         return EngineStats(
             waiting=len(self._scheduler.waiting) + len(self._grammars.held),
             running=len(self._scheduler.running),
@@ -170,7 +216,23 @@ class Engine:
             computed_tokens=self._computed_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=self._scheduler.preemptions,
+            tier_tokens=self._tiering.tier_tokens(),
+            tier_errors=self._tiering.tier_errors(),
+            holds=holds.statuses(sum(fill.lease.computed for fill in fills if fill.has_lease)),
         )
+
+    def _requests(self) -> list[str]:
+        """The ids of the caller's own."""
+        return [each for each in self._replies if each != self._tiering.holds.fill_id]
+
+    def _finish_loads(self) -> list[Reply]:
+        loader = self._tiering.loader
+        if not loader.loads:
+            return []
+        loaded = loader.advance(may_wait=all(reply.loading for reply in self._scheduler.running))
+        for reply in loaded:
+            reply.admit()
+        return loaded
 
     def _schedule(self, replies: list[Reply]) -> None:
         for reply in replies:
@@ -193,9 +255,13 @@ class Engine:
                 rows += [Row(reply.sampling, draft[:assumed]) for assumed in range(logit_rows)]
         started = time.perf_counter()
         samples = sample(self._backend.forward(Batch(spans, self._cache.take_copies())), rows)
-        self._busy_seconds += time.perf_counter() - started
+        seconds, computed = time.perf_counter() - started, sum(len(span.tokens) for span in spans)
+        self._busy_seconds += seconds
+        self._last_pass = time.monotonic()
         self._steps += 1
-        self._computed_tokens += sum(len(span.tokens) for span in spans)
+        self._computed_tokens += computed
+        if rows or self._backend.device.type == "cpu":  # A GPU is waited for only to sample.
+            self._tiering.loader.note_prefill(computed, seconds)
         return {reply: samples[own] for reply, own in row_ranges.items()}
 
     def _accept(self, reply: Reply, draft: list[int], samples: list[Sample]) -> None:
@@ -221,13 +287,16 @@ class Engine:
     def _collect(self, replies: Iterable[Reply], *, keep_tail: bool = True) -> list[Output]:
         outputs = []
         for reply in replies:
+            is_fill = reply.request.id == self._tiering.holds.fill_id
             if reply.finished:
                 self._speculator.finish(reply)
+                self._tiering.before_release(reply)
                 self._scheduler.remove(reply, keep_tail=keep_tail)
+                self._tiering.after_release(reply)
                 siblings = self._replies[reply.request.id]
                 siblings.remove(reply)
                 if not siblings:
                     del self._replies[reply.request.id]
-            if output := reply.take_output():
+            if (output := reply.take_output()) and not is_fill:
                 outputs.append(output)
         return outputs

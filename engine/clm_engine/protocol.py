@@ -10,6 +10,18 @@ Priority = Literal["interactive", "batch"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class TierConfig:
+    """Where KV goes besides the pool. A tier of size zero is not used."""
+
+    host_bytes: int | None = 0
+    """None for a share of free memory beside a GPU, and for none without one."""
+    disk_folder: str = ""
+    disk_bytes: int = 0
+    redis_url: str = field(default="", repr=False)
+    redis_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str
     """A hub name or a folder."""
@@ -23,6 +35,7 @@ class EngineConfig:
     threads: int | None = None
     max_running: int = 64
     """Sequences that share a step. The rest wait."""
+    tiers: TierConfig = field(default_factory=TierConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,7 +261,7 @@ class EngineStats:
     waiting: int
     running: int
     used_tokens: int
-    """Pool slots that running requests hold."""
+    """Pool slots that running requests and pins hold."""
     cached_tokens: int
     """Pool slots that only the prefix cache holds."""
     pool_tokens: int
@@ -262,6 +275,8 @@ class EngineStats:
     """Since the start: on a GPU its tensors, and otherwise the whole process."""
     tier_tokens: dict[str, int] = field(default_factory=dict)
     """What each tier below the pool holds."""
+    tier_errors: dict[str, str] = field(default_factory=dict)
+    """Why a tier last failed, until it has stored an entry again."""
     holds: dict[str, HoldStatus] = field(default_factory=dict)
     """By id, the manifest's holds for this model that have not expired."""
     warm_ups: dict[str, int] = field(default_factory=dict)

@@ -53,6 +53,15 @@ class Reply(Job):
         """How many more tokens the reply may have."""
         return self._longest - len(self.tokens)
 
+    @property
+    def admitted(self) -> bool:
+        return self._admitted is not None
+
+    def note_load(self, tier: str, tokens: int, seconds_so_far: float) -> None:
+        if not self.admitted:
+            loaded = self.summary.loaded_tokens
+            loaded[tier], self.summary.load_ms = loaded.get(tier, 0) + tokens, seconds_so_far * 1000
+
     def admit(self) -> None:
         """Note the cache hit. What a preempted reply finds again later is its own work."""
         if self._admitted is None:
@@ -103,7 +112,11 @@ class Reply(Job):
         summary.reason, summary.error = reason, error
         summary.completion_tokens = len(self.tokens) - summary.prompt_tokens
         summary.preemptions = self.preemptions
-        summary.queue_ms = (admitted - self._arrived) * 1000
+        if self.admitted:
+            summary.cache_write_tokens = self._cache_write_tokens()
+        else:
+            summary.loaded_tokens = {}
+        summary.queue_ms = (admitted - self._arrived) * 1000 - summary.load_ms
         summary.prefill_ms = (first_token - admitted) * 1000
         summary.decode_ms = (now - first_token) * 1000
 
@@ -120,6 +133,14 @@ class Reply(Job):
         output.spliced_tokens = self.summary.spliced_tokens
         self._output = Output(request_id=output.request_id, index=output.index)
         return output
+
+    def _cache_write_tokens(self) -> int:
+        prompt, cached = self.summary.prompt_tokens, self.summary.cached_tokens
+        # The last token is computed for its logits even where the cache has it.
+        if self.scope is None or not self.caching.writes or 0 < cached == prompt - 1:
+            return 0
+        computed = prompt if self._first_token else self.lease.exact if self.has_lease else 0
+        return max(min(computed, prompt) - cached, 0)
 
     def _logprobs(self, sample: Sample) -> TokenLogprobs:
         def entry(token: int, logprob: float) -> Logprob:

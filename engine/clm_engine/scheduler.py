@@ -1,6 +1,7 @@
 """Which sequences advance in a step, and by how many tokens. Integers only."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -27,6 +28,12 @@ class Job:
     yields: bool = False
     """It has batch priority, and has not yet waited long enough to lose that."""
     caching: CacheOptions = field(default_factory=CacheOptions)
+    loading: bool = False
+    """Its KV is coming from a tier, so it is given no tokens to compute."""
+
+    @property
+    def has_lease(self) -> bool:
+        return hasattr(self, "lease")
 
     @property
     def gap(self) -> int:
@@ -51,7 +58,19 @@ class Plan(Generic[J]):
 
 
 class Scheduler(Generic[J]):
-    def __init__(self, cache: KVCache, limits: StepLimits) -> None:
+    """`on_admission` may set `loading`. `make_way` is asked to unlock pages when a job lacks room
+    although it is alone, and says whether it did.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        limits: StepLimits,
+        on_admission: Callable[[J], None] = lambda job: None,
+        make_way: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._on_admission = on_admission
+        self._make_way = make_way
         self._interactive: deque[J] = deque()
         self._batch: deque[J] = deque()
         self._overtakes = 0
@@ -92,6 +111,7 @@ class Scheduler(Generic[J]):
     def _preempt(self, job: J) -> None:
         self.remove(job)
         self._queue_of(job).appendleft(job)
+        job.loading = False
         job.preemptions += 1
         self.preemptions += 1
 
@@ -103,6 +123,8 @@ class Scheduler(Generic[J]):
             job = self.running[index]
             if self._cache.grow(job.lease, len(job.tokens)):
                 index += 1
+                continue
+            if len(self.running) == 1 and self._make_way():
                 continue
             victim = self._youngest_batch_job() or self.running[-1]
             index -= self.running.index(victim) < index
@@ -129,15 +151,17 @@ class Scheduler(Generic[J]):
                 followers.append(queue.popleft())
                 continue
             # A spare page for each running job keeps an admission from causing a preemption.
-            lease = None if full else self._cache.acquire(job.tokens, match, len(self.running))
+            spare = len(self.running)
+            lease = None if full else self._cache.acquire(job.tokens, match, spare, job.caching)
             if lease:
-                job.lease, lease.caching = lease, job.caching
+                job.lease = lease
                 self.running.append(queue.popleft())
                 admitted.append(job)
                 self._count_overtake(job)
+                self._on_admission(job)
             elif victim:
                 self._preempt(victim)
-            else:
+            elif self.running or not self._make_way():
                 break
         room_for_all = not queue
         queue.extendleft(reversed(followers))
@@ -152,7 +176,7 @@ class Scheduler(Generic[J]):
             self._overtakes = -1  # Its own admission comes next, and overtakes no one.
 
     def _share_prefill(self, budget: int) -> dict[J, int]:
-        prefilling = [job for job in self.running if job.gap > 1]
+        prefilling = [job for job in self.running if job.gap > 1 and not job.loading]
         batch = [job for job in prefilling if job.yields]
         reserved = min(budget // BATCH_PREFILL_SHARE, sum(job.gap for job in batch))
         counts = _share([job for job in prefilling if not job.yields], budget - reserved)

@@ -18,7 +18,7 @@ def carry_over(backend: Backend, cache: KVCache, request: Request) -> int:
 
     Whatever is missing, for lack of the source or of room, is prefilled as usual.
     """
-    if request.shift is None or not request.prefix_cache:
+    if request.shift is None or not (request.prefix_cache and request.caching.writes):
         return 0
     source, prompt = request.shift.source, request.prompt
     found = cache.match((request.tenant, request.shift.source_salt), source)
@@ -34,10 +34,9 @@ def carry_over(backend: Backend, cache: KVCache, request: Request) -> int:
         copies = [backend.gather(kv_slots(pages, run.start, run.stop)) for run in runs]
     except torch.OutOfMemoryError:
         return 0
-    lease = cache.acquire(prompt[:length], cache.match(scope, prompt[:1]))
+    lease = cache.acquire(prompt[:length], cache.match(scope, prompt[:1]), 0, request.caching)
     if lease is None:
         return 0
-    lease.caching = request.caching
     position = moved = 0
     try:
         for run, kv in zip(runs, copies, strict=True):

@@ -53,6 +53,11 @@ def pool_pages(backend: Backend, config: EngineConfig) -> int:
 def _pool_bytes(backend: Backend, config: EngineConfig) -> int:
     if backend.device.type == "cuda":
         return free_for_pool(backend, step_limits(backend, config))
+    return host_bytes()
+
+
+def host_bytes() -> int:
+    """What KV may take of the host's memory."""
     import psutil  # GPU hosts need not have it.
 
     free = psutil.virtual_memory().available

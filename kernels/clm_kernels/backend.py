@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from clm_kernels.batch import Batch
+from clm_kernels.batch import PAGE_TOKENS, Batch
 from clm_kernels.decoder import DecoderSpec
 
 
@@ -28,6 +28,8 @@ class Backend(ABC):
     """The kernel path, as the console shows it."""
     fallback_reason: str = ""
     """Why a faster path is not in use, if there is one."""
+    repeatable: bool = False
+    """A token's KV is the same to the bit in any batch and on any number of threads."""
 
     def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.spec = spec
@@ -52,3 +54,10 @@ class Backend(ABC):
     @abstractmethod
     def scatter(self, slots: Sequence[int], kv: Tensor, shift: int = 0) -> None:
         """Store gathered KV, with its keys re-rotated to lie `shift` positions later."""
+
+    def read_page(self, page: int) -> Tensor:
+        """A contiguous copy on the host, in a layout that only `write_page` need know."""
+        return self.gather(range(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)).contiguous()
+
+    def write_page(self, page: int, kv: Tensor) -> None:
+        self.scatter(range(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS), kv)

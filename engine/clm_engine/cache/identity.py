@@ -2,6 +2,9 @@
 
 A page's name is a hash of its tokens and of the name before it, so it stands for the whole prefix.
 The chain starts from the model, the tenant and the salt.
+
+A name only guides routing and eviction. A key is such a chain too, but says which stored KV a
+prompt gets, so it is too long for anyone to find a collision.
 """
 
 import json
@@ -13,6 +16,8 @@ from hashlib import blake2b
 from clm_kernels.batch import PAGE_TOKENS
 
 _NAME_BYTES = 8
+_KEY_BYTES = 16
+_TOKENS = struct.Struct(f"<{PAGE_TOKENS}I")
 _LINK = struct.Struct(f"<Q{PAGE_TOKENS}I")
 
 
@@ -37,6 +42,14 @@ def prefix_names(model: str, scope: Sequence[str], tokens: Sequence[int]) -> lis
         name = page_name(name, tokens[end - PAGE_TOKENS : end])
         names.append(name)
     return names
+
+
+def root_key(scope: Sequence[str]) -> str:
+    return blake2b(json.dumps(scope).encode(), digest_size=_KEY_BYTES, person=b"root").hexdigest()
+
+
+def page_key(before: str, tokens: Sequence[int]) -> str:
+    return blake2b(before.encode() + _TOKENS.pack(*tokens), digest_size=_KEY_BYTES).hexdigest()
 
 
 def _hash(data: bytes) -> int:

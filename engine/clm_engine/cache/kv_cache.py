@@ -1,5 +1,6 @@
 """Who holds each page of the pool: a sequence, the prefix tree, or nobody."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from clm_engine.cache.prefix_tree import Node, PrefixTree, Scope, common_length
@@ -29,6 +30,11 @@ class Lease:
     def shared_pages(self) -> int:
         return max(len(self.path) - 1, 0)
 
+    @property
+    def writes(self) -> bool:
+        """Whether it shares what it computes."""
+        return bool(self.path) and self.caching.writes
+
 
 @dataclass(slots=True)
 class Match:
@@ -45,6 +51,8 @@ class KVCache:
         self.capacity = pages
         self.tree = PrefixTree(pages, model)
         self.free = list(reversed(range(pages)))
+        self.before_reuse: Callable[[list[int]], None] | None = None
+        """Told of pages that a sequence is given, while they still hold their old KV."""
         self._leases_at: dict[Node, list[Lease]] = {}
         self._copies: list[tuple[int, int]] = []
 
@@ -74,7 +82,9 @@ class KVCache:
         )
         return Match(path, base + longest, page, being_computed)
 
-    def acquire(self, tokens: list[int], match: Match, spare: int = 0) -> Lease | None:
+    def acquire(
+        self, tokens: list[int], match: Match, spare: int = 0, caching: CacheOptions | None = None
+    ) -> Lease | None:
         """Pages for all of `tokens`, if `spare` more stay available. The match must be fresh."""
         shared = match.path[1:]
         needed = pages_for(len(tokens)) - len(shared)
@@ -82,6 +92,7 @@ class KVCache:
             return None
         self.tree.lock(match.path)
         lease = Lease(tokens, match.path, [n.page for n in shared], match.length, match.length)
+        lease.caching = caching or lease.caching
         self._attach(lease)
         self.grow(lease, len(tokens))
         if match.partial_page is not None:
@@ -94,7 +105,10 @@ class KVCache:
         needed = pages_for(length) - len(lease.pages)
         if needed > self.available:
             return False
-        lease.pages += [self.free.pop() if self.free else self.tree.evict() for _ in range(needed)]
+        pages = [self.free.pop() if self.free else self.tree.evict() for _ in range(needed)]
+        if pages and self.before_reuse:
+            self.before_reuse(pages)
+        lease.pages += pages
         return True
 
     def expire(self) -> None:
@@ -110,7 +124,7 @@ class KVCache:
         if exact and lease.exact == lease.computed:
             lease.exact = computed
         lease.computed = computed
-        while lease.path and lease.shared_pages < lease.exact // PAGE_TOKENS:
+        while lease.writes and lease.shared_pages < lease.exact // PAGE_TOKENS:
             index = lease.shared_pages
             node = self._offer(lease, (index + 1) * PAGE_TOKENS)
             self.tree.lock([node])
@@ -123,7 +137,7 @@ class KVCache:
 
     def release(self, lease: Lease, *, keep_tail: bool = True) -> None:
         first_own, used = lease.shared_pages, lease.path
-        if keep_tail and lease.path and lease.exact > first_own * PAGE_TOKENS:
+        if keep_tail and lease.writes and lease.exact > first_own * PAGE_TOKENS:
             used = [*used, self._offer(lease, lease.exact)]
             first_own += 1
         self.tree.use(used, lease.caching)
@@ -140,11 +154,11 @@ class KVCache:
         return node
 
     def _attach(self, lease: Lease) -> None:
-        if lease.path:
+        if lease.writes:
             self._leases_at.setdefault(lease.path[-1], []).append(lease)
 
     def _detach(self, lease: Lease) -> None:
-        if lease.path:
+        if lease.writes:
             leases = self._leases_at[lease.path[-1]]
             leases.remove(lease)
             if not leases:

@@ -47,6 +47,10 @@ class PrefixTree:
     def idle_pages(self) -> int:
         return self.evictor.unlocked
 
+    @property
+    def scopes(self) -> list[Scope]:
+        return list(self._roots)
+
     def match(self, scope: Scope, tokens: Sequence[int], limit: int) -> list[Node]:
         """The root, then the full pages that hold a prefix of `tokens[:limit]`."""
         path = [self._roots.get(scope) or Node(scope, name=root_name(self._model, scope))]

@@ -1,6 +1,7 @@
 """Loading a model onto the fastest backend that this machine has."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer
@@ -9,7 +10,7 @@ from torch import Tensor
 from clm_engine.errors import ModelError
 from clm_engine.model.checkpoint import Checkpoint
 from clm_engine.model.config import decoder_spec, end_tokens, read_config
-from clm_engine.model.files import resolve_model
+from clm_engine.model.files import resolve_model, weight_files
 from clm_engine.protocol import EngineConfig
 from clm_kernels.backend import Backend
 from clm_kernels.select import KERNEL_CHOICES, create_backend
@@ -23,6 +24,8 @@ class Model:
     """Without one, replies are token ids only, and nothing is drafted."""
     embedding: Tensor | None = None
     """For the splice verifier. Without it, nothing is spliced."""
+    weight_files: tuple[Path, ...] = ()
+    """Their content tells this model's stored KV from another's."""
 
 
 def load_model(config: EngineConfig) -> Model:
@@ -43,6 +46,7 @@ def load_model(config: EngineConfig) -> Model:
         end_tokens=end_tokens(folder, model_config),
         tokenizer=tokenizer,
         embedding=checkpoint.mapped_embedding(),
+        weight_files=tuple(weight_files(folder)),
     )
 
 

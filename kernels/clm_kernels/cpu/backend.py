@@ -41,6 +41,8 @@ class _Workspace(ctypes.Structure):
 class CpuBackend(Backend):
     """A row's logits are the same to the bit in any batch, under any chunking or thread count."""
 
+    repeatable = True
+
     def __init__(self, spec: DecoderSpec, weights: Weights, instructions: InstructionSet) -> None:
         super().__init__(spec, weights.dtype, torch.device("cpu"))
         self.name = instructions.name
@@ -107,6 +109,12 @@ class CpuBackend(Backend):
 
     def scatter(self, slots: Sequence[int], kv: Tensor, shift: int = 0) -> None:
         self._pool.write(slots, shift_keys(self.spec, kv, shift))
+
+    def read_page(self, page: int) -> Tensor:
+        return self._pool.data[:, :, :, page].clone(memory_format=torch.contiguous_format)
+
+    def write_page(self, page: int, kv: Tensor) -> None:
+        self._pool.data[:, :, :, page] = kv
 
     def _pack_layer(self, packer: WeightPacker, layer: LayerWeights) -> _Layer:
         return _Layer(
