@@ -57,6 +57,7 @@ class Config(BaseSettings):
 
     encoder: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     encoder_deadline_ms: PositiveInt = 250
+    fingerprint_bytes: PositiveInt = 256 * 1024 * 1024
 
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000

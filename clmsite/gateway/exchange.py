@@ -28,6 +28,7 @@ _active: set["Exchange"] = set()
 @dataclass
 class Choice:
     texts: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish: Finish | None = None
 
@@ -119,6 +120,7 @@ class Exchange:
             record.first_token_ms = round(self._elapsed_ms(), 3)
         record.completion_tokens += len(output.token_ids)
         choice.texts.append(output.text)
+        choice.token_ids += output.token_ids
         if record.streamed:
             self.unsent.append(output)
             self.changed.set()

@@ -6,15 +6,16 @@ from typing import Any
 import msgspec
 from django.conf import settings
 
-from clm_engine.protocol import Request, SamplingParams, SuffixOptions
+from clm_engine.protocol import Request, SamplingParams
 from clm_engine.validation import check_request
 from clmsite.gateway import caching, catalog, schema, sessions, templating
 from clmsite.contexts.chats import attach
+from clmsite.gateway.drafts import suffix_options
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.formats import reply_grammar
 from clmsite.gateway.messages import plain_messages
-from clmsite.gateway.prompting import build_prompt, prediction
+from clmsite.gateway.prompting import build_prompt
 from clmsite.gateway.schema import ChatRequest
 from clmsite.gateway.stages import INLINE_BODY_BYTES, INLINE_MESSAGES, call
 from clmsite.layers.visit import Visit
@@ -60,11 +61,7 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
         prefix_cache=policy.prefix_cache,
         caching=caching.cache_options(caller, policy, chat.prompt_cache_key),
         priority=policy.priority,
-        suffix=SuffixOptions(
-            mode=policy.suffix,
-            prediction=await prediction(chat, model),
-            recent_replies=policy.recent_replies,
-        ),
+        suffix=await suffix_options(exchange, chat, messages, model, visit, large),
     )
     check_request(request, model.info)
     record.parameters = _parameters(sampling, policy)

@@ -8,7 +8,7 @@ from clm_engine.errors import InvalidRequestError
 from clm_engine.protocol import Shift
 from clm_engine.text.prompt import Piece
 from clmsite.gateway.exchange import Exchange
-from clmsite.gateway.messages import plain_text, stored_messages
+from clmsite.gateway.messages import stored_messages
 from clmsite.gateway.schema import ChatRequest
 from clmsite.gateway.stages import (
     INLINE_BODY_BYTES,
@@ -98,12 +98,3 @@ async def _tokenize(pieces: list[Piece], conversation: Conversation) -> list[int
         return prompts.encode(pieces, conversation.scope)
 
     return await call(unseen_chars > INLINE_TOKENIZE_CHARS, encode)
-
-
-async def prediction(chat: ChatRequest, model: ServedModel) -> tuple[int, ...]:
-    window, content = model.info.window, chat.prediction.content if chat.prediction else None
-    text = plain_text(content, "prediction.content")[: 2 * window * USUAL_CHARS_PER_TOKEN]
-    if not text:
-        return ()
-    large = len(text) > INLINE_TOKENIZE_CHARS
-    return tuple((await call(large, lambda: model.prompts.encode_continuation(text)))[:window])

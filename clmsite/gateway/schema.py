@@ -23,12 +23,11 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
     suffix: SuffixMode | None = None
     priority: Priority | None = None
     history: HistoryMode | None = None
+    similar_replies: bool | None = None
     session: str | None = None
     context: str | list[str] | None = None
     template: str | None = None
     variables: dict[str, Any] | None = None
-    # Reserved: accepted only when empty.
-    similar_replies: Any = None
 
     def overrides(self) -> dict[str, Any]:
         """The fields of the policy that this request sets."""
@@ -37,6 +36,7 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
             "suffix": self.suffix,
             "priority": self.priority,
             "history": self.history,
+            "similar_replies": self.similar_replies,
         }
         return {name: value for name, value in given.items() if value is not None}
 
@@ -168,15 +168,8 @@ def parse(body: bytes, max_messages: int) -> ChatRequest:
 
 def _unsupported(chat: ChatRequest) -> dict[str, object]:
     """Fields that a plain reply would not honour, each with whether the request uses it."""
-    options = chat.clm or ClmOptions()
-    supported = {*options.overrides(), "session", "context", "template", "variables"}
     return {
         "functions": chat.functions and chat.function_call != "none",
         "function_call": chat.function_call and chat.function_call not in ("auto", "none"),
         "modalities": set(chat.modalities or ()) - {"text"},
-        **{
-            f"clm.{name}": getattr(options, name)
-            for name in options.__struct_fields__
-            if name not in supported
-        },
     }

@@ -48,7 +48,7 @@ if ARGV[2] ~= '' then
   redis.call('DEL', KEYS[3])
 end
 local time, stem, overhead = redis.call('TIME'), ARGV[5], 250
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local now = time[1] * 1000 + time[2] / 1000
 local function drop(owner, key)
   local size = redis.call('HSTRLEN', owner .. ':values', key)
   redis.call('ZREM', owner .. ':due', key)
@@ -64,7 +64,9 @@ drop(stem, ARGV[1])
 redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])
 redis.call('ZADD', KEYS[2], now + ARGV[4], ARGV[1])
 redis.call('ZINCRBY', KEYS[4], #ARGV[3] + overhead, stem)
-for _, key in ipairs({KEYS[1], KEYS[2], KEYS[4]}) do redis.call('PEXPIRE', key, ARGV[4]) end
+for _, key in ipairs({KEYS[1], KEYS[2], KEYS[4]}) do
+  if redis.call('PTTL', key) < tonumber(ARGV[4]) then redis.call('PEXPIRE', key, ARGV[4]) end
+end
 local total, sizes = 0, redis.call('ZRANGE', KEYS[4], 0, -1, 'WITHSCORES')
 for at = 2, #sizes, 2 do total = total + sizes[at] end
 while total > tonumber(ARGV[6]) do
@@ -77,6 +79,13 @@ while total > tonumber(ARGV[6]) do
     redis.call('ZREM', KEYS[4], largest[1])
   end
 end
+"""
+
+# KEYS: values, due. ARGV: a time of expiry, and how many entries to return of those due later.
+_SINCE = """
+local due = redis.call('ZRANGEBYSCORE', KEYS[2], '(' .. ARGV[1], '+inf', 'LIMIT', 0, ARGV[2])
+if #due == 0 then return {{}, ARGV[1]} end
+return {redis.call('HMGET', KEYS[1], unpack(due)), redis.call('ZSCORE', KEYS[2], due[#due])}
 """
 
 
@@ -124,10 +133,19 @@ class Link:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.has_room = False
-        self.claim, self.hold, self.put = map(client.register_script, (_CLAIM, _HOLD, _PUT))
+        scripts = map(client.register_script, (_CLAIM, _HOLD, _PUT, _SINCE))
+        self.claim, self.hold, self.put, self._since = scripts
 
     def place(self, tenant: str, layer: str, store: str, key: str) -> Place:
         return Place(self, tenant, layer, store, key)
+
+    async def written_since(
+        self, tenant: str, layer: str, store: str, position: bytes, limit: int
+    ) -> tuple[list[bytes], bytes]:
+        """A store whose entries all live equally long, read as a log. It begins at `b"0"`."""
+        own = f"{stem(tenant, layer)}:{store}"
+        values, position = await self._since([f"{own}:values", f"{own}:due"], [position, limit])
+        return [value for value in values if value], position
 
     async def measure_room(self) -> None:
         memory = await self.client.info("memory")

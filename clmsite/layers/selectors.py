@@ -8,6 +8,9 @@ from clmsite.monitoring.models import RequestRecord
 _REASONS = {
     "off": "Switched off by the policy.",
     "budget": "It passed its time budget.",
+    "no_text": "The tenant stores no text.",
+    "no_drafts": "Suffix reuse is off.",
+    "no_encoder": "The sentence encoder is not loaded.",
 }
 
 
@@ -20,4 +23,10 @@ def outcomes(record: RequestRecord) -> list[dict[str, Any]]:
 
 
 def _remark(noted: dict[str, Any]) -> str:
+    if "cosine" in noted:
+        return f"Drafted from a request with cosine {noted['cosine']:.2f}."
+    if "reused_tokens" in noted:
+        return f"{noted['reused_tokens']:,} tokens reused, {noted['new_tokens']:,} tokenised."
+    if "messages" in noted:
+        return f"Continued after message {noted['messages']:,}."
     return _REASONS.get(noted.get("reason", ""), "")

@@ -80,9 +80,12 @@ class Store(Generic[V]):
         started = time.perf_counter()
         if not visit.uses(self.layer):
             value = await build()
-            visit.note(self.layer, "skip", _ms_since(started), reason="off")
+            visit.note(self.layer, "skip", ms_since(started), reason="off")
             return value
-        tenant, digest = visit.caller.cache_identity, _digest(visit.salt if salted else "", key)
+        tenant, digest = (
+            visit.caller.cache_identity,
+            keyed_digest(visit.salt if salted else "", key),
+        )
         entry = self._entries.get(tenant, digest)
         left = (entry.expires - time.monotonic()) / self._seconds if entry else -GRACE_SHARE
         outcome: Outcome = "hit"
@@ -97,7 +100,7 @@ class Store(Generic[V]):
                 entry, ended = await asyncio.shield(flight)
                 outcome = "hit" if ended == "miss" and not leads else ended
         assert entry is not None
-        ms = _ms_since(started)
+        ms = ms_since(started)
         saved_ms = entry.build_ms - ms if outcome == "hit" else 0
         reason = "budget" if outcome == "skip" else ""
         visit.note(self.layer, outcome, ms, saved_ms=saved_ms, reason=reason)
@@ -178,7 +181,7 @@ class Store(Generic[V]):
     async def _build(self, build: Callable[[], Awaitable[V]]) -> tuple[_Entry[V], bytes]:
         started = time.perf_counter()
         value = await build()
-        entry = _Entry(value, time.monotonic() + self._seconds, _ms_since(started))
+        entry = _Entry(value, time.monotonic() + self._seconds, ms_since(started))
         return entry, msgspec.msgpack.encode((entry.build_ms, value))
 
     def _forget(self, tenant: str | None) -> None:
@@ -197,12 +200,12 @@ def in_background(work: Coroutine[Any, Any, V]) -> asyncio.Task[V]:
     return task
 
 
-def _digest(salt: str, key: object) -> str:
+def keyed_digest(salt: str, key: object) -> str:
     """Keyed, so that a name in Redis cannot confirm a guess at a text."""
     digest = hashlib.sha256(settings.SECRET_KEY.encode())
     digest.update(msgspec.msgpack.encode((salt, key)))
     return digest.hexdigest()[:32]
 
 
-def _ms_since(started: float) -> float:
+def ms_since(started: float) -> float:
     return (time.perf_counter() - started) * 1000

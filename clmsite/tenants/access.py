@@ -35,6 +35,7 @@ class Caller:
     requests_per_minute: int | None
     tokens_per_minute: int | None
     store_text: bool
+    retention_days: int = 30
     allow_overrides: bool
     policy: Policy
     policy_version: int
@@ -57,6 +58,7 @@ def caller_for(tenant: Tenant, key: ApiKey | None = None) -> Caller:
         requests_per_minute=tenant.requests_per_minute,
         tokens_per_minute=tenant.tokens_per_minute,
         store_text=tenant.store_text,
+        retention_days=tenant.retention_days,
         allow_overrides=tenant.allow_overrides,
         policy=tenant.policy,
         policy_version=tenant.policy_version,

@@ -11,6 +11,7 @@ from django.db import InterfaceError, OperationalError, connection
 from clmsite.contexts import upkeep
 from clmsite.costs import services as costs
 from clmsite.jobs.local import run_waiting
+from clmsite.layers.libraries import drop_idle_fingerprints
 from clmsite.misses import journal
 from clmsite.misses import services as misses
 from clmsite.monitoring.retention import purge_expired_text
@@ -42,6 +43,7 @@ JOBS = [
     PeriodicJob(sample_workers, pause_seconds=5, in_each_server=True),
     PeriodicJob(manifest.deliver, pause_seconds=1, in_each_server=True),
     PeriodicJob(upkeep.tend, pause_seconds=1, in_each_server=True),
+    PeriodicJob(drop_idle_fingerprints, pause_seconds=600, in_each_server=True),
     PeriodicJob(watching.check_files, pause_seconds=1),
     PeriodicJob(rollups.roll_up, pause_seconds=5),
     PeriodicJob(journal.share_sightings, pause_seconds=1, in_each_server=True),

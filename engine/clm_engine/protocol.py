@@ -62,6 +62,8 @@ class SuffixOptions:
     mode: SuffixMode = "verify"
     prediction: tuple[int, ...] = ()
     """Tokens that the client expects in the reply."""
+    similar: tuple[int, ...] = ()
+    """The reply to a similar earlier request."""
     recent_replies: bool = False
     """Also draft from, and add to, the recent replies of this tenant and salt."""
 
@@ -193,7 +195,7 @@ class Finish:
     prefill_ms: float = 0.0
     decode_ms: float = 0.0
     drafts: dict[str, DraftTally] = field(default_factory=dict)
-    """By source: `pattern`, `context`, `prediction`, `recent` or `grammar`."""
+    """By source: `pattern`, `context`, `prediction`, `similar`, `recent` or `grammar`."""
     patterns: dict[str, PatternTally] = field(default_factory=dict)
     """By pattern id."""
     spliced_tokens: int = 0

@@ -37,6 +37,7 @@ def check_request(request: Request, info: EngineInfo) -> None:
     for param, tokens in (
         ("messages", prompt),
         ("prediction", request.suffix.prediction),
+        ("similar", request.suffix.similar),
         ("logit_bias", request.sampling.logit_bias),
         *(("resume", earlier.token_ids) for earlier in request.resume),
     ):

@@ -6,7 +6,7 @@ from clmsite.tenants.access import Caller
 from clmsite.tenants.policy import Policy
 
 
-def visit(tenant="acme", salt="", store_text=True, **knobs):
+def visit(tenant="acme", salt="", store_text=True, retention_days=30, **knobs):
     policy = Policy(**{"layer_budget_ms": 20_000, "similar_budget_ms": 20_000, **knobs})
     caller = Caller(
         tenant_id=1,
@@ -16,6 +16,7 @@ def visit(tenant="acme", salt="", store_text=True, **knobs):
         requests_per_minute=None,
         tokens_per_minute=None,
         store_text=store_text,
+        retention_days=retention_days,
         allow_overrides=True,
         policy=policy,
         policy_version=1,

@@ -34,6 +34,7 @@ class _Learned:
     def __init__(self) -> None:
         self.context = Rates(match_prior)
         self.prediction = Rates(prediction_prior)
+        self.similar = Rates(prediction_prior)
         self.recent = Rates(match_prior)
         self.outcomes = Outcomes()
 
@@ -80,9 +81,13 @@ class Drafter:
         if approved := self._approved.get(request.tenant):
             sources.append(approved.source)
             tracker = PhraseTracker(approved.trie)
-        if options.prediction:
-            index = TokenIndex((*options.prediction, end), end)
-            sources.append(PredictionSource("prediction", index, learned.prediction, kinds))
+        for name, expected, rates in (
+            ("prediction", options.prediction, learned.prediction),
+            ("similar", options.similar, learned.similar),
+        ):
+            if expected:
+                index = TokenIndex((*expected, end), end)
+                sources.append(PredictionSource(name, index, rates, kinds))
         if options.recent_replies:
             remember = partial(self._recent.add, request.tenant, request.cache_salt)
             if recent := self._recent.get(request.tenant, request.cache_salt):

@@ -95,7 +95,7 @@ class CopySource:
 
 
 class PredictionSource(CopySource):
-    """Follows the client's prediction, and rejoins it close to where the reply left it."""
+    """Follows an expected reply, and rejoins it close to where the real one left it."""
 
     claim = 1.0
     _CANDIDATES = 64

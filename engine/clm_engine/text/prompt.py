@@ -6,6 +6,7 @@ with special tokens switched off. The ids equal those of the whole text, except 
 never supply a special token.
 """
 
+import hashlib
 import re
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -32,6 +33,8 @@ _TOKENS_ADDED_BY_A_CUT = 32
 
 class PromptBuilder:
     def __init__(self, chat_format: ChatFormat, cache_bytes: int = 32 * 2**20) -> None:
+        self.fingerprint = hashlib.sha256(repr(chat_format).encode()).hexdigest()[:32]
+        """The same for builders that make the same tokens of the same messages."""
         self._template = ChatTemplate(chat_format.template, chat_format.special_tokens)
         self._cache = PieceCache(cache_bytes)
         # Qwen's tool tags are tokens of their own, though its tokenizer does not call them special.

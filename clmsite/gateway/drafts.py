@@ -1,0 +1,64 @@
+"""What the gateway expects of a reply, for the engine to draft from."""
+
+from typing import Any
+
+from clm_engine.protocol import SuffixOptions
+from clmsite.gateway.exchange import Exchange
+from clmsite.gateway.messages import plain_text
+from clmsite.gateway.prompting import USUAL_CHARS_PER_TOKEN
+from clmsite.gateway.schema import ChatRequest
+from clmsite.gateway.stages import INLINE_TOKENIZE_CHARS, call, timed
+from clmsite.layers import similar
+from clmsite.layers.visit import Visit
+from clmsite.monitoring.models import Status
+from clmsite.workers.interface import ServedModel
+
+
+async def suffix_options(
+    exchange: Exchange,
+    chat: ChatRequest,
+    messages: list[dict[str, Any]],
+    model: ServedModel,
+    visit: Visit,
+    large: bool,
+) -> SuffixOptions:
+    return SuffixOptions(
+        mode=visit.policy.suffix,
+        prediction=await _prediction(chat, model),
+        similar=await _similar_reply(exchange, messages, model, visit, large),
+        recent_replies=visit.policy.recent_replies,
+    )
+
+
+async def _similar_reply(
+    exchange: Exchange,
+    messages: list[dict[str, Any]],
+    model: ServedModel,
+    visit: Visit,
+    large: bool,
+) -> tuple[int, ...]:
+    if not similar.applies(visit):
+        return ()
+    record, speaker = exchange.record, f"{model.info.model} {model.prompts.fingerprint}"
+    with timed(record, "similar"):
+        asked = await call(
+            large, lambda: similar.Asked.of(messages, visit.salt, speaker, record.template)
+        )
+        search = similar.Search(visit, asked)
+        draft = await search.draft()
+
+    def remember() -> None:
+        if record.status == Status.OK:
+            search.remember(exchange.choices[0].token_ids)
+
+    exchange.on_close.append(remember)
+    return draft
+
+
+async def _prediction(chat: ChatRequest, model: ServedModel) -> tuple[int, ...]:
+    window, content = model.info.window, chat.prediction.content if chat.prediction else None
+    text = plain_text(content, "prediction.content")[: 2 * window * USUAL_CHARS_PER_TOKEN]
+    if not text:
+        return ()
+    large = len(text) > INLINE_TOKENIZE_CHARS
+    return tuple((await call(large, lambda: model.prompts.encode_continuation(text)))[:window])

@@ -1,0 +1,1 @@
+"""Finds earlier requests that resemble a new one. NumPy only."""
