@@ -1,12 +1,12 @@
 """From messages to the tokens that the model sees."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from clm_engine.errors import InvalidRequestError
 from clm_engine.protocol import Shift
-from clm_engine.text.prompt import Piece
+from clm_engine.text.transcript import Rendered
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.messages import stored_messages
 from clmsite.gateway.schema import ChatRequest
@@ -20,6 +20,8 @@ from clmsite.gateway.stages import (
 )
 from clmsite.history import planning
 from clmsite.history.summaries import Conversation
+from clmsite.layers.snapshots import Turn
+from clmsite.layers.tokens import share_long_texts
 from clmsite.layers.visit import Visit
 from clmsite.workers.interface import ServedModel
 
@@ -49,11 +51,16 @@ async def build_prompt(
     options = planning.plan_options(policy, caller.store_text, chat.sampling().max_tokens)
     chars = sum([len(message["content"]) for message in messages])
     whole = policy.history == "full"
+    large = chars > INLINE_BODY_BYTES or len(messages) > INLINE_MESSAGES
+    turn = Turn(visit, model, messages, chat.offer.tools, options)
+    await call(large, turn.resume)
     if whole or chars + len(messages) <= window * USUAL_CHARS_PER_TOKEN:
-        large = chars > INLINE_BODY_BYTES or len(messages) > INLINE_MESSAGES
-        pieces = await call(large, lambda: model.prompts.render(messages, chat.offer.tools))
+        earlier = turn.carry.snapshot.whole
+        rendered = await call(
+            large, lambda: model.prompts.render_after(earlier, messages, chat.offer.tools)
+        )
         with timed(record, "tokenize"):
-            tokens = await _tokenize(pieces, conversation)
+            tokens = await _tokenize(rendered, turn, model)
         if tokens is None and whole:
             raise InvalidRequestError(
                 f"This model's maximum context length is {window} tokens, reply included. However, "
@@ -62,6 +69,7 @@ async def build_prompt(
                 "context_length_exceeded",
             )
         if tokens is not None and (whole or not planning.needs_plan(len(tokens), window, options)):
+            turn.finish()
             record.submitted_tokens = len(tokens)
             # Only now, so that a text far beyond the window does not fill the log.
             if caller.store_text:
@@ -72,9 +80,11 @@ async def build_prompt(
 
     run: planning.Runner = off_loop if chars > HUGE_HISTORY_CHARS else asyncio.to_thread
     with timed(record, "history"):
+        await turn.share_sizes(run)
         planned = await planning.plan(
-            conversation, messages, chat.offer.tools, policy, options, run
+            conversation, messages, chat.offer.tools, policy, options, run, turn.carry
         )
+    turn.finish()
     plan = planned.plan
     record.submitted_tokens, record.reuse["history"] = plan.submitted_tokens, planned.report
     record.reuse.setdefault("removed", {})["history"] = max(
@@ -87,14 +97,17 @@ async def build_prompt(
     return Prompt(plan.prompt, planned.salt, planned.shift)
 
 
-async def _tokenize(pieces: list[Piece], conversation: Conversation) -> list[int] | None:
+async def _tokenize(rendered: Rendered, turn: Turn, model: ServedModel) -> list[int] | None:
     """None for a prompt so far past the window that it is not worth tokenising."""
-    prompts, window = conversation.model.prompts, conversation.model.info.window
-    unseen_chars = prompts.unseen_chars(pieces, conversation.scope)
-
-    def encode() -> list[int] | None:
-        if unseen_chars > window * USUAL_CHARS_PER_TOKEN and prompts.surely_exceeds(pieces, window):
-            return None
-        return prompts.encode(pieces, conversation.scope)
-
-    return await call(unseen_chars > INLINE_TOKENIZE_CHARS, encode)
+    prompts, window, carry = model.prompts, model.info.window, turn.carry
+    unseen = prompts.unseen(rendered.pieces, carry.token_scope)
+    unseen_chars = sum(len(text) for text, _ in unseen)
+    if unseen_chars > window * USUAL_CHARS_PER_TOKEN and await off_loop(
+        lambda: prompts.surely_exceeds(rendered.pieces, window)
+    ):
+        return None
+    await share_long_texts(turn.visit, prompts, unseen, carry, off_loop)
+    large = unseen_chars > INLINE_TOKENIZE_CHARS or len(rendered.pieces) > INLINE_MESSAGES
+    whole = await call(large, lambda: prompts.transcribe(rendered, carry.token_scope, carry.tally))
+    carry.snapshot = replace(carry.snapshot, whole=whole)
+    return whole.tokens

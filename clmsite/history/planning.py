@@ -10,6 +10,7 @@ from django.conf import settings
 from clm_engine.context.plan import Plan, PlanOptions, reply_room
 from clm_engine.context.planner import EARLY_WINDOW, Planner
 from clm_engine.context.ruler import Ruler
+from clm_engine.context.snapshot import Carry
 from clm_engine.protocol import Shift
 from clm_engine.text.chat_template import Message
 from clm_engine.text.tool_format import Tool
@@ -17,6 +18,7 @@ from clmsite.history import summaries
 from clmsite.history.embeddings import embedder
 from clmsite.history.summaries import Conversation
 from clmsite.tenants.policy import Policy
+from clmsite.workers.interface import ServedModel
 
 T = TypeVar("T")
 
@@ -41,6 +43,10 @@ class Planned:
     shift: Shift | None
     after_reply: Callable[[], None]
     """Starts the work for later turns, which would otherwise slow this one."""
+
+
+def ruler_of(model: ServedModel) -> Ruler:
+    return _ruler(model.prompts, model.info.window)
 
 
 def plan_options(policy: Policy, stores_text: bool, max_tokens: int | None) -> PlanOptions:
@@ -71,11 +77,12 @@ async def plan(
     policy: Policy,
     options: PlanOptions,
     run: Runner,
+    carry: Carry,
 ) -> Planned:
     model, scope = conversation.model, conversation.scope
 
     def outline() -> tuple[Planner, list[str]]:
-        planner = Planner(_ruler(model.prompts, model.info.window), messages, tools, options, scope)
+        planner = Planner(ruler_of(model), messages, tools, options, carry)
         return planner, [passage.text for passage in planner.passages.items]
 
     planner, texts = await run(outline)

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import msgspec
 from django.conf import settings
 
+from clm_engine.shelves import Shelves
 from clmsite.layers.hub import HUB, Hub
-from clmsite.layers.shelves import Shelves
 from clmsite.layers.visit import Layer, Outcome, Visit
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from clmsite.monitoring.models import RequestRecord
 
 # PostgreSQL does not keep the order of a JSON object's keys.
 STAGE_ORDER = [
-    *("gateway", "template", "tokenize", "history"),
+    *("gateway", "template", "tokenize", "history", "similar"),
     *("dispatch", "queue", "load", "prefill", "decode"),
 ]
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from clm_engine.shelves import Shelves
 from clmsite.layers import link, store
 from clmsite.layers.hub import Hub, invalidate
-from clmsite.layers.shelves import Shelves
 from clmsite.layers.store import Store
 from tests.layers.visits import on_a_loop, until, visit
 

@@ -9,7 +9,8 @@ _ENTRY_BYTES = 300
 
 
 class Memo(Generic[V]):
-    """Bounded, and safe across threads. An entry is found only in the scope that stored it.
+    """Bounded, and safe across threads. An entry is found only in the scope that stored it, and
+    the scope None keeps nothing.
 
     A long chat makes thousands of look-ups, too many for an LRU's lock and reordering. So entries
     live in two generations: a hit moves one to the young, and a full young one replaces the old.
@@ -22,6 +23,8 @@ class Memo(Generic[V]):
         self.young_bytes = 0
 
     def get(self, scope: Hashable, text: str) -> V | None:
+        if scope is None:
+            return None
         key = (scope, text)
         entry = self._young.get(key)
         if entry is None:
@@ -33,7 +36,7 @@ class Memo(Generic[V]):
 
     def put(self, scope: Hashable, text: str, value: V, value_bytes: int = 0) -> V:
         size = text.__sizeof__() + value_bytes + _ENTRY_BYTES
-        if size <= self._generation_bytes:
+        if scope is not None and size <= self._generation_bytes:
             self._store((scope, text), (value, size))
         return value
 

@@ -53,7 +53,7 @@ def passages_of(messages: Sequence[Message], indices: Sequence[int], scope: Hash
             speaker, label = "", _call_behind(messages, index)
         else:
             speaker = label = message.get("name", "")[:_SPEAKER_CHARS]
-        key = (scope, role, label)
+        key = None if scope is None else (scope, role, label)
         found = _known.get(key, content)
         if found is None:
             said = without_thought(content) if role == "assistant" else content

@@ -1,6 +1,6 @@
 """The context plan: a pure function of the messages, the options, a summary and the embeddings."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from clm_engine.context import notes, truncator
@@ -8,6 +8,7 @@ from clm_engine.context.passages import Passages, gist, passages_of
 from clm_engine.context.plan import Parts, Plan, PlanOptions, reply_room
 from clm_engine.context.ruler import Ruler
 from clm_engine.context.shortening import result_limits, shorten
+from clm_engine.context.snapshot import Carry
 from clm_engine.context.window import Cut, Timeline
 from clm_engine.errors import InvalidRequestError
 from clm_engine.text.chat_template import Message
@@ -31,15 +32,16 @@ class Planner:
         messages: Sequence[Message],
         tools: Sequence[Tool],
         options: PlanOptions,
-        scope: Hashable = "",
+        carry: Carry | None = None,
     ) -> None:
         self.messages = messages
-        self._ruler, self._tools, self.options, self._scope = ruler, tools, options, scope
+        self._ruler, self._tools, self.options = ruler, tools, options
+        self._carry = carry = carry or Carry(token_scope="", passage_scope="")
         self._roles = roles = [message["role"] for message in messages]
         stays = (each["role"] == "system" or PINNED in each for each in messages)
         pinned = next((at for at, kept in enumerate(stays) if not kept), len(roles))
         self._timeline = timeline = Timeline(roles, pinned)
-        self._pinned_tokens = ruler.pinned(messages[:pinned], tools, scope)
+        self._pinned_tokens = carry.pinned(ruler, messages[:pinned], tools)
         room = ruler.window - self._pinned_tokens
         self._free = free = room - reply_room(room, options.max_tokens)
 
@@ -49,7 +51,7 @@ class Planner:
         self._summary_room = min(noted // 6, _MAX_SUMMARY_TOKENS) if options.summaries else 0
         self._reserved = self._recall_tokens + self._summary_room
 
-        self._sizes = ruler.sizes(messages, scope)
+        self._sizes = carry.sizes(ruler, messages, timeline.question)
         self._submitted = self._pinned_tokens + sum(self._sizes[pinned:])
         self._limits = result_limits(roles, self._sizes, timeline, free - self._reserved)
         self._whole_sizes = {index: self._sizes[index] for index in self._limits}
@@ -71,13 +73,13 @@ class Planner:
         """What could be recalled."""
         cut = (self._early_cuts or self.cuts)[-1]
         recalls = self.question and (self._recall_tokens or self._early_cuts)
-        dropped = [index for run in self._dropped(cut) for index in run] if recalls else []
-        return passages_of(self.messages, dropped, self._scope)
+        return self._carry.passages(self.messages, self._dropped(cut) if recalls else [])
 
     def upcoming_texts(self) -> list[str]:
         """What later cuts will make recallable, so that it can be embedded in good time."""
         kept = (self._early_cuts or self.cuts)[-1].kept(len(self.messages))
-        return [each.text for each in passages_of(self.messages, kept, self._scope).items]
+        upcoming = passages_of(self.messages, kept, self._carry.passage_scope)
+        return [each.text for each in upcoming.items]
 
     def plan(self, summary: str = "", vectors: truncator.Vectors | None = None) -> Plan:
         """`vectors` has a row for each of `passages`, then one for `question`."""
@@ -189,7 +191,7 @@ class Planner:
         cut, end = cuts[-1], len(self.messages)
         recall_note = self._recall_note(chosen)
         messages = self._messages(cut, end, summary_note, recall_note)
-        prompt = self._encode(messages)
+        prompt = self._carry.prompt(self._ruler.prompts, messages, self._tools)
         kept, dropped = cut.kept(end), self._dropped(cut)
         recent = sum(self._sizes[at] for at in kept if at < (self._timeline.question or 0))
         summary, recalled = self._tokens(summary_note), self._tokens(recall_note)
@@ -243,13 +245,13 @@ class Planner:
 
     def _encode(self, messages: Sequence[Message]) -> list[int]:
         prompts = self._ruler.prompts
-        return prompts.encode(prompts.render(messages, self._tools), self._scope)
+        return prompts.encode(prompts.render(messages, self._tools), self._carry.token_scope)
 
     def _size(self, cut: Cut) -> int:
         return sum(self._sizes[index] for index in cut.kept(len(self.messages)))
 
     def _tokens(self, text: str) -> int:
-        return self._ruler.tokens(text, self._scope)
+        return self._ruler.tokens(text, self._carry.token_scope)
 
     def _too_long(self, question: int) -> InvalidRequestError:
         return InvalidRequestError(

@@ -54,14 +54,17 @@ class FingerprintIndex:
         self._free.append(row)
 
     def refit(self) -> None:
-        """Fit the next version of the whitening to what is here now, and hash it all again."""
+        """Fit the next version of the whitening to what is here now."""
         live = np.flatnonzero(self._groups[: self._end])
         sample = live[:: -(-len(live) // FIT_SAMPLE)]
-        self.whitening = self.whitening.refitted(self._vectors[sample])
+        self.rebuild(self.whitening.refitted(self._vectors[sample]))
+        self._adds_until_refit = (REFIT_GROWTH - 1) * len(live)
+
+    def rebuild(self, whitening: Whitening) -> None:
+        self.whitening = whitening
         for start in range(0, self._end, FIT_SAMPLE):
             rows = slice(start, min(start + FIT_SAMPLE, self._end))
             self._hashes[rows] = self.whitening.hashes(self._vectors[rows])
-        self._adds_until_refit = (REFIT_GROWTH - 1) * len(live)
 
     def nearest(self, group: int, vector: Packed) -> tuple[int, float] | None:
         """The row with the highest cosine among the candidates, and that cosine."""

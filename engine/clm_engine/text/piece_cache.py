@@ -1,43 +1,65 @@
-"""Token ids of recently seen stretches of prompt text."""
+"""L1: token ids of recently seen stretches of prompt text."""
 
 import sys
-import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-_ENTRY_OVERHEAD_BYTES = 400
+from clm_engine.shelves import Shelves
 
-_Key = tuple[Hashable, str]
+
+class Tokenised(NamedTuple):
+    token_ids: "array[int]"
+    ms: float
+    """What making them took."""
+
+
+@dataclass
+class Tally:
+    """What the cache did for one request."""
+
+    reused_tokens: int = 0
+    new_tokens: int = 0
+    ms: float = 0.0
+    saved_ms: float = 0.0
 
 
 class PieceCache:
-    """A thread-safe LRU of bounded size. An entry is found only in the scope that stored it."""
+    """Bounded and thread-safe. An entry is found only in the scope that stored it.
+
+    A scope is a tenant, or a tuple that begins with one. The scope None keeps nothing.
+    """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[_Key, tuple[Sequence[int], int]] = OrderedDict()
-        self._lock = threading.Lock()
-        self.used_bytes = 0
+        self._entries: Shelves[Tokenised] = Shelves(max_bytes)
 
-    def get(self, scope: Hashable, text: str) -> Sequence[int] | None:
-        key = (scope, text)
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is None:
-                return None
-            self._entries.move_to_end(key)
-            return entry[0]
+    @property
+    def used_bytes(self) -> int:
+        return self._entries.used_bytes
 
-    def put(self, scope: Hashable, text: str, token_ids: Sequence[int]) -> None:
-        packed = array("I", token_ids)
-        size = sys.getsizeof(text) + sys.getsizeof(packed) + _ENTRY_OVERHEAD_BYTES
-        key = (scope, text)
-        with self._lock:
-            if size > self._max_bytes or key in self._entries:
-                return
-            self._entries[key] = (packed, size)
-            self.used_bytes += size
-            while self.used_bytes > self._max_bytes:
-                _, (_, freed) = self._entries.popitem(last=False)
-                self.used_bytes -= freed
+    def get(self, scope: Hashable, text: str, continues: bool = True) -> Tokenised | None:
+        """Unless it `continues` a prompt, a text opens one, and may have other tokens."""
+        if scope is None:
+            return None
+        return self._entries.get(_tenant(scope), (scope, continues, text))
+
+    def put(
+        self,
+        scope: Hashable,
+        text: str,
+        token_ids: Sequence[int],
+        continues: bool = True,
+        ms: float = 0.0,
+    ) -> None:
+        if scope is not None:
+            entry = Tokenised(array("I", token_ids), ms)
+            size = sys.getsizeof(text) + sys.getsizeof(entry.token_ids)
+            self._entries.put(_tenant(scope), (scope, continues, text), entry, size)
+
+    def forget(self, tenant: str | None) -> None:
+        self._entries.clear(tenant)
+
+
+def _tenant(scope: Hashable) -> str:
+    return str(scope[0] if isinstance(scope, tuple) else scope)

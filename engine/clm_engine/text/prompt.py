@@ -8,18 +8,19 @@ never supply a special token.
 
 import hashlib
 import re
+import time
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
 from clm_engine.text.chat_format import ChatFormat
 from clm_engine.text.chat_template import ChatTemplate, JsonText, Message
-from clm_engine.text.piece_cache import PieceCache
+from clm_engine.text.piece_cache import PieceCache, Tally
 from clm_engine.text.plain_tokenizer import PlainTokenizer
 from clm_engine.text.tool_format import MARKERS, CallFormat, Tool, find_call_format, uses_tools
+from clm_engine.text.transcript import Piece, Rendered, Transcript
 
-Piece = str | int
-"""Ordinary text, or the id of a special token."""
+__all__ = ["Piece", "PromptBuilder"]
 
 # Breaks up special-token text in messages while the template runs. A lone surrogate is in no
 # valid string, so removing it afterwards loses nothing.
@@ -32,17 +33,19 @@ _TOKENS_ADDED_BY_A_CUT = 32
 
 
 class PromptBuilder:
-    def __init__(self, chat_format: ChatFormat, cache_bytes: int = 32 * 2**20) -> None:
+    def __init__(self, chat_format: ChatFormat, cache_bytes: int = 64 << 20) -> None:
         self.fingerprint = hashlib.sha256(repr(chat_format).encode()).hexdigest()[:32]
         """The same for builders that make the same tokens of the same messages."""
         self._template = ChatTemplate(chat_format.template, chat_format.special_tokens)
-        self._cache = PieceCache(cache_bytes)
+        self.cache = PieceCache(cache_bytes)
         # Qwen's tool tags are tokens of their own, though its tokenizer does not call them special.
         tags = [tag for tag in MARKERS if tag in chat_format.template]
         self._tokenizer = PlainTokenizer(chat_format.tokenizer, also_special=tags)
         self._specials = self._tokenizer.specials
         longest_first = sorted(self._specials, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
+        self._longest_special = max(map(len, self._specials), default=0)
+        self._initials = {text[0] for text in self._specials}
         self._guarded = {text: _GUARD.join(text) + _GUARD for text in self._specials}
         self._openings = {text[:end] for text in self._specials for end in range(1, len(text))}
         self._opening_lengths = {len(opening) for opening in self._openings}
@@ -54,26 +57,40 @@ class PromptBuilder:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[Piece]:
         """Apply the chat template. Raises `InvalidRequestError` if it refuses the messages."""
-        if tools or uses_tools(messages):
-            text = self._render_with_tools(messages, tools)
-        else:
-            text = self._template.render(self._guard(messages))
-        pieces: list[Piece] = []
-        start, strip_start = 0, False
-        for match in self._special_text.finditer(text):
-            token_id, token = self._specials[match[0]]
-            pieces += [_ordinary(text[start : match.start()], strip_start, token.lstrip), token_id]
-            start, strip_start = match.end(), token.rstrip
-        pieces.append(_ordinary(text[start:], strip_start, False))
-        return [piece for piece in pieces if piece != ""]
+        return self._split(self._text(messages, tools), 0)[0]
+
+    def render_after(
+        self, earlier: Transcript, messages: Sequence[Message], tools: Sequence[Tool] = ()
+    ) -> Rendered:
+        """Like `render`, but leaves out the start that the prompt shares with `earlier`."""
+        text = self._text(messages, tools)
+        mark = earlier.last_shared_mark(text, self._longest_special)
+        start = 0 if mark is None else earlier.char_marks[mark]
+        return Rendered(text, earlier, mark, *self._split(text, start))
+
+    def transcribe(
+        self, rendered: Rendered, scope: Hashable = "", tally: Tally | None = None
+    ) -> Transcript:
+        earlier, mark = rendered.earlier, rendered.mark
+        tokens = [] if mark is None else earlier.tokens[: earlier.token_marks[mark]]
+        token_marks = self._extend(tokens, rendered.pieces, scope, tally or Tally())
+        return Transcript(
+            rendered.text,
+            tokens,
+            earlier.char_marks[: mark or 0] + rendered.char_marks,
+            earlier.token_marks[: mark or 0] + token_marks,
+        )
+
+    def unseen(self, pieces: Sequence[Piece], scope: Hashable = "") -> list[tuple[str, bool]]:
+        """The texts that `encode` would tokenise, and whether each continues the prompt."""
+        return [
+            (piece, position > 0)
+            for position, piece in enumerate(pieces)
+            if isinstance(piece, str) and self.cache.get(scope, piece, position > 0) is None
+        ]
 
     def unseen_chars(self, pieces: Sequence[Piece], scope: Hashable = "") -> int:
-        """How much text `encode` would have to tokenise."""
-        return sum(
-            len(piece)
-            for position, piece in enumerate(pieces)
-            if isinstance(piece, str) and self._cache.get((scope, position > 0), piece) is None
-        )
+        return sum(len(text) for text, _ in self.unseen(pieces, scope))
 
     def surely_exceeds(self, pieces: Sequence[Piece], max_tokens: int) -> bool:
         """Whether the prompt is too long, found without tokenising much beyond `max_tokens`.
@@ -93,24 +110,57 @@ class PromptBuilder:
         return False
 
     def encode(self, pieces: Sequence[Piece], scope: Hashable = "") -> list[int]:
-        """Token ids. Work is reused only within a `scope`, such as a tenant."""
+        """Token ids. Work is reused only within a `scope`, such as a tenant, and not in None."""
         prompt: list[int] = []
-        for position, piece in enumerate(pieces):
-            if isinstance(piece, int):
-                prompt.append(piece)
-                continue
-            continues = position > 0
-            token_ids = self._cache.get((scope, continues), piece)
-            if token_ids is None:
-                tokenise = self.encode_continuation if continues else self._tokenizer.opening
-                token_ids = tokenise(piece)
-                self._cache.put((scope, continues), piece, token_ids)
-            prompt.extend(token_ids)
+        self._extend(prompt, pieces, scope, Tally())
         return prompt
+
+    def encode_text(self, text: str, continues: bool) -> list[int]:
+        return self.encode_continuation(text) if continues else self._tokenizer.opening(text)
 
     def encode_continuation(self, text: str) -> list[int]:
         """Token ids of ordinary text that does not open the prompt, such as a reply."""
         return self._tokenizer.continuation(text)
+
+    def _text(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        if tools or uses_tools(messages):
+            return self._render_with_tools(messages, tools)
+        return self._template.render(self._guard(messages))
+
+    def _split(self, text: str, start: int) -> tuple[list[Piece], list[int]]:
+        """The pieces from `start` on, and where the special tokens among them begin."""
+        pieces: list[Piece] = []
+        marks, strip_start = [], False
+        for match in self._special_text.finditer(text, start):
+            token_id, token = self._specials[match[0]]
+            pieces += [_ordinary(text[start : match.start()], strip_start, token.lstrip), token_id]
+            marks.append(match.start())
+            start, strip_start = match.end(), token.rstrip
+        pieces.append(_ordinary(text[start:], strip_start, False))
+        return [piece for piece in pieces if piece != ""], marks
+
+    def _extend(
+        self, prompt: list[int], pieces: Sequence[Piece], scope: Hashable, tally: Tally
+    ) -> list[int]:
+        """Returns where the special tokens went."""
+        marks, started = [], time.perf_counter()
+        for position, piece in enumerate(pieces):
+            if isinstance(piece, int):
+                marks.append(len(prompt))
+                prompt.append(piece)
+            elif known := self.cache.get(scope, piece, position > 0):
+                prompt += known.token_ids
+                tally.reused_tokens += len(known.token_ids)
+                tally.saved_ms += known.ms
+            else:
+                before = time.perf_counter()
+                token_ids = self.encode_text(piece, position > 0)
+                ms = (time.perf_counter() - before) * 1000
+                self.cache.put(scope, piece, token_ids, position > 0, ms)
+                prompt += token_ids
+                tally.new_tokens += len(token_ids)
+        tally.ms += (time.perf_counter() - started) * 1000
+        return marks
 
     def _render_with_tools(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         guarded = self._guard(self.call_format.adapt(messages, tools))
@@ -122,6 +172,11 @@ class PromptBuilder:
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, str):
+            for initial in self._initials:
+                if initial in value:
+                    break
+            else:
+                return str(value)
             text = self._special_text.sub(lambda match: self._guarded[match[0]], value)
             # The next message could finish a special token that this one begins.
             visible = text.rstrip()

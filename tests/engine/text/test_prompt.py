@@ -13,6 +13,8 @@ from clm_engine.model.files import resolve_model
 from clm_engine.text.chat_format import load_chat_format
 from clm_engine.text.piece_cache import PieceCache
 from clm_engine.text.prompt import PromptBuilder
+from clm_engine.text.transcript import Transcript
+from tests.chats import assistant, small_talk
 
 CORPUS = ["Where is my order 48213?\n\nIt has shipped, thank you. 你好 user assistant system"] * 4
 
@@ -197,6 +199,27 @@ def test_a_refusal_by_the_template_is_an_invalid_request(folders):
         builder.render([{"role": "critic", "content": "42"}])
 
 
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@given(messages=conversations, other_ending=conversations, shared=st.integers(0, 5))
+def test_continuing_any_earlier_prompt_gives_the_tokens_of_the_whole(
+    family, messages, other_ending, shared
+):
+    builder, oracle = family
+    transcript = Transcript()
+    for turn in (messages, messages[:shared] + other_ending, messages + other_ending, messages):
+        transcript = builder.transcribe(builder.render_after(transcript, turn))
+        expected = oracle.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+        assert transcript.tokens == builder.encode(builder.render(turn), scope=None) == expected
+
+
+def test_a_turn_goes_through_none_of_the_earlier_text(family):
+    builder, _ = family
+    turn = [user(CORPUS[0] * 20), *small_talk(3), user("Where?")]
+    earlier = builder.transcribe(builder.render_after(Transcript(), turn))
+    rendered = builder.render_after(earlier, [*turn, assistant("Here."), user("When?")])
+    assert builder.unseen_chars(rendered.pieces, scope=None) < 100
+
+
 def test_a_model_without_a_template_is_refused(tmp_path):
     with pytest.raises(ModelError, match="no chat template"):
         load_chat_format(save(tmp_path, byte_level(), None, ["<s>"]))
@@ -225,11 +248,11 @@ def test_the_piece_cache_drops_the_least_recently_used_and_stays_in_bounds():
     cache.put("", "kept", [1])
     for number in range(100):
         cache.put("", f"text {number}", [number])
-        assert list(cache.get("", "kept")) == [1]
+        assert list(cache.get("", "kept").token_ids) == [1]
     cache.put("", "x" * 6000, [2])
     assert cache.used_bytes <= 5000
     assert cache.get("", "text 0") is None
-    assert list(cache.get("", "text 99")) == [99]
+    assert list(cache.get("", "text 99").token_ids) == [99]
 
 
 def test_building_prompts_loads_neither_torch_nor_transformers():
