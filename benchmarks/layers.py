@@ -28,7 +28,7 @@ from clm_engine.text.prompt import PromptBuilder
 
 DOCUMENT_TOKENS = 100_000
 TURNS = 100
-CHATS = 7
+CHATS = 5
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 QUESTIONS = 8000
 HELD_OUT = 1000

@@ -41,7 +41,7 @@ def test_a_repeated_question_is_drafted_from_its_earlier_reply(send, server):
 
 
 def test_a_look_alike_is_found_and_still_gets_its_own_answer(send):
-    asked = "Repeat this exactly: order {} has been shipped."
+    asked = "What is the number {}?"
     numbers = itertools.count(48213)
 
     def drafted_from_another():

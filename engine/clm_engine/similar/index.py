@@ -39,9 +39,8 @@ class FingerprintIndex:
         else:
             row, self._end = self._end, self._end + 1
             if row == len(self._groups):
-                self._vectors, self._hashes, self._groups = map(
-                    _doubled, (self._vectors, self._hashes, self._groups)
-                )
+                self._vectors = _doubled(self._vectors)
+                self._hashes, self._groups = _doubled(self._hashes), _doubled(self._groups)
         self._vectors[row], self._groups[row] = vector, group
         self._hashes[row] = self.whitening.hashes(vector[None])[0]
         self._adds_until_refit -= 1

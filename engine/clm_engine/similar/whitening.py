@@ -63,4 +63,4 @@ class Whitening:
         rows = unit(packed) - self.mean
         # For one row, einsum keeps BLAS from waking threads on the engine's cores.
         signs = np.einsum("ij,jk->ik", rows, self.projection, optimize=len(rows) > 1) > 0
-        return np.packbits(signs, axis=1).view(np.uint64)[:, 0]
+        return np.packbits(signs.ravel()).view(np.uint64)
