@@ -30,6 +30,7 @@ INSTALLED_APPS = [
     "clmsite.contexts",
     "clmsite.dashboard",
     "clmsite.database",
+    "clmsite.experiments",
     "clmsite.gateway",
     "clmsite.history",
     "clmsite.jobs",

@@ -90,7 +90,7 @@ def report(exchange: Exchange) -> Json:
         ],
         "layers": record.layers,
         "timings_ms": record.timings_ms,
-        "arm": None,
+        "arm": record.arm or None,
     }
 
 

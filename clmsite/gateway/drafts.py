@@ -27,6 +27,7 @@ async def suffix_options(
         prediction=await _prediction(chat, model),
         similar=await _similar_reply(exchange, messages, model, visit, large),
         recent_replies=visit.policy.recent_replies,
+        arm=visit.arm,
     )
 
 

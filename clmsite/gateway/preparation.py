@@ -11,6 +11,8 @@ from clm_engine.validation import check_request
 from clmsite.gateway import caching, catalog, schema, sessions, templating
 from clmsite.contexts.chats import attach
 from clmsite.gateway.drafts import suffix_options
+from clmsite.experiments.assignment import enrol
+from clmsite.experiments.models import Arm
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.formats import reply_grammar
@@ -32,9 +34,11 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     record.streamed = bool(chat.stream)
     model = catalog.find(chat.model)
     record.model = model.info.model
-    policy, sampling = _resolve_policy(caller, chat), chat.sampling()
+    own_salt = chat.cache_salt or ""
+    arm = enrol(exchange, chat, model.info)
+    policy, sampling = _resolve_policy(caller, chat, arm), chat.sampling()
     record.priority = policy.priority
-    visit = Visit(caller, policy, chat.cache_salt or "", record.layers)
+    visit = Visit(caller, policy, chat.cache_salt or "", record.layers, str(arm.pk) if arm else "")
     grammar = await reply_grammar(chat, model.prompts, caller.cache_identity)
 
     if chat.session:
@@ -42,7 +46,7 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     baked_away = await templating.apply(chat, visit, model, record)
     large = large or len(chat.messages) > INLINE_MESSAGES
     messages = await call(large, lambda: caching.normalised(plain_messages(chat.messages), policy))
-    record.conversation = _conversation_hash(caller, chat, messages)
+    record.conversation = _conversation_hash(caller, chat, messages, own_salt)
     attached = await attach(exchange, chat, messages, model, policy) if chat.contexts else None
     messages = attached.messages if attached else messages
     prompt = await build_prompt(exchange, chat, messages, model, visit)
@@ -70,21 +74,24 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     return chat, request
 
 
-def _resolve_policy(caller: Caller, chat: ChatRequest) -> Policy:
+def _resolve_policy(caller: Caller, chat: ChatRequest, arm: Arm | None) -> Policy:
     overrides = chat.clm.overrides() if chat.clm else {}
     for name, value in overrides.items():
         yields = (name, value) == ("priority", "batch")  # Anyone may let others go first.
         if not (caller.allow_overrides or yields) and value != getattr(caller.policy, name):
             message = f"This tenant does not let requests override `{name}`."
             raise ApiError(403, message, code="override_not_allowed", param=f"clm.{name}")
-    return caller.policy.model_copy(update=overrides) if overrides else caller.policy
+    changes = arm.changes | overrides if arm else overrides
+    return caller.policy.model_copy(update=changes) if changes else caller.policy
 
 
-def _conversation_hash(caller: Caller, chat: ChatRequest, messages: list[dict[str, Any]]) -> str:
+def _conversation_hash(
+    caller: Caller, chat: ChatRequest, messages: list[dict[str, Any]], salt: str
+) -> str:
     """Every turn repeats the opening: the messages up to the user's first."""
     first = next((index for index, m in enumerate(messages) if m["role"] == "user"), 0)
     opening = [(message["role"], message["content"]) for message in messages[: first + 1]]
-    identity = [caller.cache_identity, chat.cache_salt or "", chat.user or "", opening]
+    identity = [caller.cache_identity, salt, chat.user or "", opening]
     identity += [chat.session] if chat.session else []
     # Keyed, so that the log of a tenant that stores no text cannot confirm a guess at it.
     key = settings.SECRET_KEY.encode()[:64]

@@ -11,7 +11,7 @@ from django.http import HttpResponse, HttpResponseBase
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from clmsite.contexts import endpoints
-from clmsite.gateway import catalog, chat, metrics, sessions
+from clmsite.gateway import catalog, chat, feedback, metrics, sessions
 from clmsite.gateway.errors import ApiError, internal_error, json_response, wrong_method
 from clmsite.gateway.http import Call, Receive, Scope, Send, send_response
 from clmsite.tenants.access import Caller, authenticate
@@ -31,6 +31,12 @@ async def chat_completions(call: Call) -> HttpResponseBase:
     except ApiError as error:
         return chat.refuse(caller, error)
     return await chat.complete(caller, body, received=call.received, traceparent=call.traceparent)
+
+
+async def give_feedback(call: Call) -> HttpResponseBase:
+    caller = await _caller(call)
+    body = await call.read_body(feedback.MAX_BODY_BYTES)
+    return json_response(await feedback.accept(caller, body))
 
 
 async def list_models(call: Call) -> HttpResponseBase:
@@ -68,6 +74,7 @@ async def scrape(call: Call) -> HttpResponseBase:
 _READ = ("GET", "HEAD")
 _ROUTES: dict[str, tuple[tuple[str, ...], Callable[[Call], Awaitable[HttpResponseBase]]]] = {
     "/v1/chat/completions": (("POST",), chat_completions),
+    "/v1/feedback": (("POST",), give_feedback),
     "/v1/models": (_READ, list_models),
     _ONE_MODEL: (_READ, retrieve_model),
     _ONE_SESSION: ((*_READ, "DELETE"), one_session),

@@ -84,7 +84,7 @@ class Store(Generic[V]):
             return value
         tenant, digest = (
             visit.caller.cache_identity,
-            keyed_digest(visit.salt if salted else "", key),
+            keyed_digest(visit.salt if salted else visit.arm, key),
         )
         entry = self._entries.get(tenant, digest)
         left = (entry.expires - time.monotonic()) / self._seconds if entry else -GRACE_SHARE

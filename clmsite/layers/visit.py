@@ -35,6 +35,8 @@ class Visit:
     salt: str = ""
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Pass `RequestRecord.layers`, which `note` then fills."""
+    arm: str = ""
+    """Of an experiment. It divides even what salts share."""
 
     def uses(self, layer: Layer) -> bool:
         return bool(getattr(self.policy, SWITCHES[layer]))

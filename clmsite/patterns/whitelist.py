@@ -110,11 +110,11 @@ def current_manifest() -> protocol.Manifest:
 @lru_cache(maxsize=1)
 def _manifest(versions: tuple[tuple[str, int], ...]) -> protocol.Manifest:
     return protocol.Manifest(
-        whitelists={identity: _whitelist(identity, number) for identity, number in versions}
+        whitelists={identity: numbered(identity, number) for identity, number in versions}
     )
 
 
 @lru_cache(maxsize=64)
-def _whitelist(cache_identity: str, number: int) -> protocol.Whitelist:
+def numbered(cache_identity: str, number: int) -> protocol.Whitelist:
     version = Version.objects.filter(tenant__cache_identity=cache_identity, number=number).first()
     return protocol.Whitelist(version=number, patterns=for_engine(rows_of(version)))

@@ -11,6 +11,7 @@ from django.db.models import Q
 from django.utils import timezone
 from numpy.typing import NDArray
 
+from clmsite.experiments import tallying
 from clmsite.monitoring.models import RequestRecord
 from clmsite.monitoring.retention import delete_records
 from clmsite.monitoring.selectors import last_record_id, settled_record_id
@@ -48,6 +49,7 @@ def roll_up() -> None:
             if not Mark.objects.filter(pk=1, record_id=mark).update(record_id=records[-1].pk):
                 return  # Another process has taken this batch.
             batch.store()
+            tallying.add_records(records)
         mark = records[-1].pk
 
 

@@ -7,6 +7,7 @@ from functools import reduce
 from django.utils.module_loading import import_string
 
 from clm_engine.protocol import Manifest
+from clmsite.experiments.isolation import with_arms
 from clmsite.workers import registry
 
 PARTS = [
@@ -43,7 +44,7 @@ def _join(first: Manifest, second: Manifest) -> Manifest:
 def deliver() -> None:
     """Give the workers the current manifest, whichever process changed its data."""
     with _delivering:  # Or an older one could overtake a newer.
-        publish(current())
+        publish(with_arms(current()))
 
 
 def publish(manifest: Manifest) -> None:

@@ -10,6 +10,7 @@ from django.db import InterfaceError, OperationalError, connection
 
 from clmsite.contexts import upkeep
 from clmsite.costs import services as costs
+from clmsite.experiments import upkeep as experiments
 from clmsite.jobs.local import run_waiting
 from clmsite.layers.libraries import drop_idle_fingerprints
 from clmsite.misses import journal
@@ -52,6 +53,9 @@ JOBS = [
     PeriodicJob(costs.roll_up, pause_seconds=5),
     PeriodicJob(costs.note_kv_sizes, pause_seconds=30, in_each_server=True),
     PeriodicJob(learning.learn_if_missing, pause_seconds=300),
+    PeriodicJob(experiments.open_when_warm, pause_seconds=1, in_each_server=True),
+    PeriodicJob(experiments.watch_results, pause_seconds=3),
+    PeriodicJob(experiments.prune_units, pause_seconds=3600),
     PeriodicJob(run_waiting, pause_seconds=1),
 ]
 

@@ -66,6 +66,12 @@ class SuffixOptions:
     """The reply to a similar earlier request."""
     recent_replies: bool = False
     """Also draft from, and add to, the recent replies of this tenant and salt."""
+    arm: str = ""
+    """An experiment's arm has its own whitelist, and learns on its own which drafts pay."""
+
+
+def whitelist_name(tenant: str, arm: str = "") -> str:
+    return f"{tenant}/{arm}" if arm else tenant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +147,10 @@ class Request:
     """Interactive requests go ahead of batch ones, which still get a share."""
     resume: tuple[Resume, ...] = ()
     """One for each choice, to go on with a request that began elsewhere with the same seed."""
+
+    @property
+    def whitelist(self) -> str:
+        return whitelist_name(self.tenant, self.suffix.arm)
 
 
 def open_choices(request: Request) -> list[int]:
@@ -347,7 +357,7 @@ class Manifest:
     """What a worker must know that outlives a request."""
 
     whitelists: dict[str, Whitelist] = field(default_factory=dict)
-    """By tenant."""
+    """By `whitelist_name`."""
     holds: tuple[Hold, ...] = ()
     purges: tuple[Purge, ...] = ()
     warm_ups: tuple[WarmUp, ...] = ()

@@ -72,13 +72,13 @@ class Drafter:
     def start(self, request: Request) -> DraftSession:
         """A session for one choice. With suffix mode `off` it never drafts."""
         end, options, kinds = self._end_token, request.suffix, self._kinds
-        learned = self._learned_for(request.tenant)
+        learned = self._learned_for(request.whitelist)
         if options.mode == "off":
             return DraftSession(end_token=end, outcomes=learned.outcomes)
         context = TokenIndex(request.prompt, end)
         sources: list[Source[Any]] = [CopySource("context", context, learned.context, kinds)]
         tracker = remember = None
-        if approved := self._approved.get(request.tenant):
+        if approved := self._approved.get(request.whitelist):
             sources.append(approved.source)
             tracker = PhraseTracker(approved.trie)
         for name, expected, rates in (

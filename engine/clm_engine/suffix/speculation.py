@@ -48,8 +48,8 @@ class Speculator:
         if self._drafter:
             self._drafter.set_whitelists(whitelists)
         self._spliceable = {
-            (tenant, pattern.id)
-            for tenant, whitelist in whitelists.items()
+            (name, pattern.id)
+            for name, whitelist in whitelists.items()
             for pattern in whitelist.patterns
             if pattern.mode == "splice"
         }
@@ -66,7 +66,7 @@ class Speculator:
             if constraint := reply.sampling.constraint:
                 progress.draft = _within_grammar(progress.draft, constraint, limit)
             if progress.splice and not progress.splice.capture:
-                self._stop_inside_splice(progress.draft, reply.request.tenant)
+                self._stop_inside_splice(progress.draft, reply.request.whitelist)
         lengths = self.budget.choose(
             [drafting[reply].draft.chances if reply in drafting else () for reply in decoding],
             [len(reply.tokens) for reply in decoding],
@@ -111,10 +111,10 @@ class Speculator:
         for pattern_id, spliced in progress.splice.tallies.items() if progress.splice else ():
             _add_splices(summary.patterns.setdefault(pattern_id, PatternTally()), spliced)
 
-    def _stop_inside_splice(self, draft: Draft, tenant: str) -> None:
+    def _stop_inside_splice(self, draft: Draft, whitelist: str) -> None:
         """A draft that ran through the whole phrase would leave nothing to splice."""
         owners = [pattern_id for _, pattern_id in draft.origins]
-        inside = [at for at, owner in enumerate(owners) if (tenant, owner) in self._spliceable]
+        inside = [at for at, owner in enumerate(owners) if (whitelist, owner) in self._spliceable]
         if len(inside) > _TOKENS_TO_ENTER:
             cut = inside[_TOKENS_TO_ENTER]
             del draft.tokens[cut:], draft.chances[cut:], draft.origins[cut:]

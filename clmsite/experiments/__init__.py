@@ -1,0 +1,1 @@
+"""Compares policies on a share of a tenant's traffic."""

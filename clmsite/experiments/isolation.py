@@ -1,0 +1,75 @@
+"""Gives each arm, the control too, caches of its own and the same head start."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+
+from clm_engine.protocol import EngineInfo, Hold, Manifest, Whitelist, whitelist_name
+from clm_kernels.batch import PAGE_TOKENS
+from clmsite.experiments import live
+from clmsite.experiments.models import Arm, Experiment
+from clmsite.patterns.whitelist import numbered
+from clmsite.workers.selectors import served_models
+
+_models: dict[str, EngineInfo] = {}
+"""All that this process has seen, so that a restarting worker is not told to drop its copies."""
+
+
+def salt_in(arm: Arm, cache_salt: str) -> str:
+    """A client's salts stay apart within an arm."""
+    key = bytes.fromhex(arm.seed)
+    return blake2b(cache_salt.encode(), key=key, digest_size=16).hexdigest()
+
+
+def with_arms(manifest: Manifest) -> Manifest:
+    """Adds each arm's whitelist, and its copies of the tenant's holds."""
+    experiments = live.refresh()
+    if not experiments:
+        return manifest
+    whitelists = dict(manifest.whitelists)
+    for tenant, experiment in experiments.items():
+        for arm in _serving(experiment):
+            current = manifest.whitelists.get(tenant, Whitelist())
+            chosen = numbered(tenant, arm.whitelist) if arm.whitelist else current
+            whitelists[whitelist_name(tenant, str(arm.pk))] = chosen
+    return replace(manifest, whitelists=whitelists, holds=(*manifest.holds, *copies(manifest)))
+
+
+def copies(manifest: Manifest) -> Iterator[Hold]:
+    """Named contexts and templates are warm in every arm or, where there is no room, in none.
+
+    Copies take only the room that the holds themselves leave.
+    """
+    _models.update({model.info.model: model.info for model in served_models()})
+    held, pinned = Counter[str](), Counter[str]()
+    for hold in manifest.holds:
+        held[hold.model] += _room(hold)
+        pinned[hold.model] += _room(hold) * hold.pinned
+    for hold in manifest.holds:
+        experiment, model = live.of_tenant(hold.tenant), _models.get(hold.model)
+        if not (experiment and model):
+            continue
+        arms = [arm for arm in _serving(experiment) if _may_use(arm, hold)]
+        room = _room(hold) * len(arms)
+        if held[hold.model] + room > model.hold_tokens:
+            continue
+        pin = hold.pinned and pinned[hold.model] + room <= model.pin_tokens
+        held[hold.model] += room
+        pinned[hold.model] += room * pin
+        for arm in arms:
+            salt = salt_in(arm, hold.cache_salt)
+            yield replace(hold, id=f"arm-{arm.pk}-{hold.id}", cache_salt=salt, pinned=pin)
+
+
+def _serving(experiment: Experiment) -> Sequence[Arm]:
+    return [arm for arm in experiment.arms.all() if not arm.stopped]
+
+
+def _may_use(arm: Arm, hold: Hold) -> bool:
+    unbaked = hold.id.startswith("template-") and not arm.changes.get("baked_templates", True)
+    return arm.changes.get("prefix_cache", True) and not unbaked
+
+
+def _room(hold: Hold) -> int:
+    return -(-len(hold.tokens) // PAGE_TOKENS) * PAGE_TOKENS

@@ -1,0 +1,17 @@
+"""Reads of experiments and feedback."""
+
+from django.db.models import Prefetch, QuerySet
+
+from clmsite.experiments.models import Arm, Experiment
+from clmsite.monitoring.models import RequestRecord
+
+
+def experiments() -> QuerySet[Experiment]:
+    """With all that `results_of` reads, in two queries."""
+    arms = Prefetch("arms", Arm.objects.select_related("tally"))
+    return Experiment.objects.select_related("tenant").prefetch_related(arms)
+
+
+def reply_of(tenant_id: int, request_id: str) -> RequestRecord | None:
+    records = RequestRecord.objects.filter(tenant=tenant_id, request_id=request_id)
+    return records.only("request_id", "tenant", "conversation", "reuse").first()

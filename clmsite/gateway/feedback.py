@@ -1,0 +1,57 @@
+"""`POST /v1/feedback`: whether the task of a reply's conversation was completed."""
+
+import asyncio
+import logging
+from typing import Annotated, Any
+
+import msgspec
+from django.db import Error as DatabaseFailure
+from msgspec import Meta
+
+from clmsite.experiments.feedback import set_flag
+from clmsite.experiments.selectors import reply_of
+from clmsite.gateway import json_body
+from clmsite.gateway.errors import ApiError
+from clmsite.history.database import query
+from clmsite.monitoring import recorder
+from clmsite.tenants.access import Caller
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 64 * 1024
+PAUSES_SECONDS = (0, 0.15, 0.35, 0.5, 1)
+"""Before each look for the reply, whose record another gateway may be about to write."""
+
+
+class Feedback(msgspec.Struct):
+    id: Annotated[str, Meta(max_length=64, pattern=r"^[\w-]+$")]
+    completed: bool
+
+
+_DECODER = msgspec.json.Decoder(Feedback)
+
+
+async def accept(caller: Caller, body: bytes) -> dict[str, Any]:
+    given = json_body.decode(body, _DECODER)
+    for pause in PAUSES_SECONDS:
+        await asyncio.sleep(pause)
+        try:
+            if await query(_store, caller.tenant_id, given):
+                return {"id": given.id, "object": "feedback", "completed": given.completed}
+        except DatabaseFailure as error:
+            logger.warning("Cannot store feedback: %s", error)
+            message = "Feedback is kept in the database, which is away. Send it again."
+            raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+    message = f"There is no finished reply `{given.id}`. Send the `id` of a chat completion."
+    raise ApiError(404, message, code="reply_not_found", param="id")
+
+
+def _store(tenant_id: int, given: Feedback) -> bool:
+    reply = reply_of(tenant_id, given.id)
+    if reply is None:
+        if not recorder.flush():
+            raise DatabaseFailure("The request log cannot be written.")
+        reply = reply_of(tenant_id, given.id)
+    if reply:
+        set_flag(reply, given.completed)
+    return reply is not None
