@@ -184,6 +184,7 @@ SPECTACULAR_SETTINGS = {
     "COMPONENT_SPLIT_REQUEST": True,
     "ENUM_NAME_OVERRIDES": {
         "ChangeActionEnum": "clmsite.patterns.models.Action",
+        "ExperimentStateEnum": "clmsite.experiments.models.State",
         "PatternStatusEnum": "clmsite.patterns.models.Status",
         "RequestStatusEnum": "clmsite.monitoring.models.Status",
     },

@@ -9,6 +9,7 @@ from clmsite.contexts.api import ContextViewSet
 from clmsite.costs.api import CostViewSet
 from clmsite.dashboard import views as dashboard
 from clmsite.dashboard.api import DashboardViewSet, ObjectiveViewSet, ReportViewSet
+from clmsite.experiments.api import ExperimentViewSet
 from clmsite.jobs.api import JobViewSet, RunViewSet
 from clmsite.misses.api import MissViewSet
 from clmsite.monitoring.api import RequestViewSet
@@ -30,6 +31,7 @@ api.register("tenants", TenantViewSet, basename="tenant")
 api.register("keys", ApiKeyViewSet, basename="key")
 api.register("contexts", ContextViewSet, basename="context")
 api.register("workers", WorkerViewSet, basename="worker")
+api.register("experiments", ExperimentViewSet, basename="experiment")
 api.register("jobs", JobViewSet, basename="job")
 api.register("runs", RunViewSet, basename="run")
 pattern_routes.register(api)
@@ -47,6 +49,7 @@ urlpatterns = [
     path("templates/", include("clmsite.prompts.urls")),
     path("contexts/", include("clmsite.contexts.urls")),
     path("workers/", include("clmsite.workers.urls")),
+    path("experiments/", include("clmsite.experiments.urls")),
     path("jobs/", include("clmsite.jobs.urls")),
     path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),
     path("api/", include((api.urls, "api"))),

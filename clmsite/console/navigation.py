@@ -33,6 +33,7 @@ NAVIGATION = {
     ],
     "Try": [
         NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),
+        NavItem("Experiments", "experiments:list", "flask"),
     ],
     "Manage": [
         NavItem("Workers", "workers:list", "cpu"),

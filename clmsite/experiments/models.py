@@ -16,6 +16,7 @@ from clmsite.tenants.policy import Policy
 CONTROL = "control"
 MAX_ARMS = 6
 MAX_TOLERANCE = 1000
+DURATIONS = ("first_token", "total")
 
 
 def new_seed() -> str:
@@ -172,7 +173,7 @@ class Tally(models.Model):
     sums = models.JSONField(default=list)
     # A `Moments` for each metric.
     moments = models.JSONField(default=dict)
-    # {"first_token" or "total": {bin of rollups.histogram: replies}}
+    # For each of `DURATIONS`, replies by their bin in rollups/histogram.py.
     durations = models.JSONField(default=dict)
     # Set once its units are deleted, after which it cannot change.
     closed = models.BooleanField(default=False)

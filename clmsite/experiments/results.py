@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -15,8 +15,10 @@ from clmsite.experiments.inference import (
     split_p_value,
 )
 from clmsite.experiments.metrics import METRICS, Metric, Sums
-from clmsite.experiments.models import Arm, Experiment
+from clmsite.experiments.models import DURATIONS, Arm, Experiment
 from clmsite.rollups.histogram import Histogram
+
+PERCENTILES = (50, 95, 99)
 
 Finding = Literal["better", "worse", "same", "unclear"]
 
@@ -58,7 +60,8 @@ class ArmResult:
     units: int
     totals: Sums
     readings: dict[str, Reading]
-    durations: dict[str, Histogram]
+    percentiles: dict[str, dict[str, float | None]]
+    """Of requests, not units, in milliseconds: {"first_token" or "total": {"p50": ...}}."""
 
     def breach(self, guardrails: Mapping[str, float]) -> str | None:
         """The metric whose whole interval is worse than its guardrail allows."""
@@ -109,14 +112,15 @@ def _arm_result(arm: Arm, control: Arm, comparisons: int) -> ArmResult:
         comparable = arm != control and min(base.units, own.units) >= FEWEST_UNITS
         change = metric.change(base, own, comparisons) if comparable else None
         readings[name] = Reading(metric, own.units, metric.level(own), change)
-    durations = {name: _histogram(bins) for name, bins in tally.durations.items()}
-    return ArmResult(arm, tally.units, tally.totals, readings, durations)
+    percentiles = {name: _percentiles(tally.durations.get(name, {})) for name in DURATIONS}
+    return ArmResult(arm, tally.units, tally.totals, readings, percentiles)
 
 
-def _histogram(bins: Mapping[str, Any]) -> Histogram:
+def _percentiles(bins: Mapping[str, int]) -> dict[str, float | None]:
     histogram = Histogram()
     histogram.bins[list(map(int, bins))] = list(bins.values())
-    return histogram
+    found = {f"p{percent}": histogram.percentile(percent) for percent in PERCENTILES}
+    return found | {"p99": None} if histogram.thin else found
 
 
 def _judge(

@@ -5,12 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from clmsite.experiments.inference import Moments
 from clmsite.experiments.metrics import METRICS, Sums
-from clmsite.experiments.models import Tally, Unit
+from clmsite.experiments.models import DURATIONS, Tally, Unit
 from clmsite.monitoring.models import RequestRecord, Status
 from clmsite.rollups.histogram import bin_of
 from clmsite.rollups.measures import durations_of
-
-DURATIONS = ("first_token", "total")
 
 
 def add_records(records: Iterable[RequestRecord]) -> None:

@@ -13,6 +13,7 @@ from clmsite.console.roles import IsAdmin, IsAdminOrReadOnly
 from clmsite.tenants import services
 from clmsite.tenants.models import ApiKey, Tenant
 from clmsite.tenants.policy import Policy
+from clmsite.tenants.policy_versions import PolicyVersion, policy_versions
 from clmsite.tenants.selectors import SETTINGS
 
 
@@ -53,6 +54,13 @@ class TenantSerializer(serializers.ModelSerializer[Tenant]):
         return services.update_tenant(instance, **validated_data)
 
 
+class PolicyVersionSerializer(serializers.Serializer[PolicyVersion]):
+    number = serializers.IntegerField()
+    created = serializers.DateTimeField()
+    author = serializers.CharField(allow_null=True)
+    policy = PolicyField()
+
+
 class TenantViewSet(viewsets.ModelViewSet[Tenant]):
     """Tenants, with their limits and policies. Switching `store_text` off erases stored text."""
 
@@ -64,6 +72,14 @@ class TenantViewSet(viewsets.ModelViewSet[Tenant]):
 
     def perform_destroy(self, instance: Tenant) -> None:
         services.delete_tenant(instance)
+
+    @extend_schema(responses=PolicyVersionSerializer(many=True))
+    @action(detail=True)
+    def policies(self, request: Request, slug: str) -> Response:
+        """Every version of the policy, newest first. `PATCH` one back to restore it."""
+        versions: Any = list(policy_versions(self.get_object()).values())
+        page = PolicyVersionSerializer(self.paginate_queryset(versions), many=True)  # type: ignore[arg-type]
+        return self.get_paginated_response(page.data)
 
 
 def _context_ids(required: bool) -> serializers.ListField:

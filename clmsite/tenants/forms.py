@@ -1,8 +1,11 @@
+from collections.abc import Collection
 from typing import Any, Literal, get_args, get_origin
 
 from django import forms
+from django.utils.translation import gettext
 from pydantic.fields import FieldInfo
 
+from clmsite.tenants.knobs import grouped
 from clmsite.tenants.models import ApiKey, Tenant
 from clmsite.tenants.policy import Policy
 from clmsite.tenants.selectors import SETTINGS
@@ -29,12 +32,32 @@ class PolicyForm(forms.Form):
 
     prefix = "policy"
 
-    def __init__(self, data: Any, policy: Policy) -> None:
+    def __init__(
+        self, data: Any, policy: Policy, *, version: int = 0, without: Collection[str] = ()
+    ) -> None:
+        """`version` is the tenant's. A page that was made from another one is refused."""
         super().__init__(data, initial=policy.model_dump())
+        self._version = version
+        self.fields["version"] = forms.IntegerField(
+            required=False, initial=version, widget=forms.HiddenInput
+        )
         for name, knob in Policy.model_fields.items():
+            if name in without:
+                continue
             self.fields[name] = field = _form_field(knob)
             # A page from before an upgrade lacks the newer knobs, which keep their values.
             field.required = field.required and (data is None or self.add_prefix(name) in data)
+
+    def clean(self) -> None:
+        if self.cleaned_data.pop("version", None) not in (None, self._version):
+            raise forms.ValidationError(
+                gettext("The policy has changed since this page was opened. Open it again.")
+            )
+
+    @property
+    def groups(self) -> list[tuple[str, list[forms.BoundField]]]:
+        groups = grouped(field.name for field in self.visible_fields())
+        return [(title, [self[name] for name in names]) for title, names in groups.items()]
 
     @property
     def policy(self) -> Policy:
@@ -45,7 +68,7 @@ class PolicyForm(forms.Form):
 
 
 def _form_field(knob: FieldInfo) -> forms.Field:
-    label, help_text = knob.title, knob.description or ""
+    label, help_text = gettext(knob.title or ""), gettext(knob.description or "")
     if knob.annotation is bool:
         return forms.BooleanField(required=False, label=label, help_text=help_text)
     if get_origin(knob.annotation) is Literal:

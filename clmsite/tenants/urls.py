@@ -6,6 +6,8 @@ tenants = [
     path("", views.tenant_list, name="list"),
     path("-/new/", views.tenant_create, name="create"),  # A tenant may be named "new".
     path("<slug:slug>/", views.tenant_detail, name="detail"),
+    path("<slug:slug>/policies/", views.policy_list, name="policies"),
+    path("<slug:slug>/policies/<int:number>/restore/", views.policy_restore, name="restore"),
     path("<slug:slug>/delete/", views.tenant_delete, name="delete"),
 ]
 keys = [

@@ -2,8 +2,9 @@ from copy import copy
 
 from django.contrib import messages
 from django.core.exceptions import ValidationError
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
+from django.utils.translation import gettext
 from django.views.decorators.http import require_POST
 
 from clmsite.console.models import Role
@@ -13,6 +14,7 @@ from clmsite.tenants import selectors, services
 from clmsite.tenants.forms import KeyForm, PolicyForm, TenantForm
 from clmsite.tenants.models import DEFAULT_SLUG, ApiKey, Tenant
 from clmsite.tenants.policy import Policy
+from clmsite.tenants.policy_versions import policy_versions
 
 
 @viewer_required
@@ -39,7 +41,8 @@ def tenant_detail(request: HttpRequest, slug: str) -> HttpResponse:
     if data is not None:
         require_role(request.user, Role.ADMIN)
     # A form writes to its instance as it validates; `tenant` stays what is stored.
-    form, policy_form = TenantForm(data, instance=copy(tenant)), PolicyForm(data, tenant.policy)
+    form = TenantForm(data, instance=copy(tenant))
+    policy_form = PolicyForm(data, tenant.policy, version=tenant.policy_version)
     if form.is_valid() and policy_form.is_valid():
         services.update_tenant(tenant, policy=policy_form.policy, **form.cleaned_data)
         messages.success(request, f"Saved {tenant}.")
@@ -51,6 +54,24 @@ def tenant_detail(request: HttpRequest, slug: str) -> HttpResponse:
         "revisions": selectors.revisions(tenant),
     }
     return render(request, "tenants/detail.html", context)
+
+
+@viewer_required
+def policy_list(request: HttpRequest, slug: str) -> HttpResponse:
+    tenant = get_object_or_404(Tenant, slug=slug)
+    page = paginate(request, list(policy_versions(tenant).values()))
+    return render(request, "tenants/policies.html", {"tenant": tenant, "page": page})
+
+
+@admin_required
+@require_POST
+def policy_restore(request: HttpRequest, slug: str, number: int) -> HttpResponse:
+    tenant = get_object_or_404(Tenant, slug=slug)
+    if (version := policy_versions(tenant).get(number)) is None:
+        raise Http404
+    services.update_tenant(tenant, policy=version.policy)
+    messages.success(request, gettext("Restored version %(number)d.") % {"number": number})
+    return redirect("tenants:policies", slug)
 
 
 @admin_required

@@ -1,0 +1,104 @@
+from typing import Any
+
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema
+from rest_framework import viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.serializers import Serializer
+
+from clmsite.console.roles import IsAdminOrReadOnly, signed_in_user
+from clmsite.experiments import selectors, services
+from clmsite.experiments.models import Experiment
+from clmsite.experiments.results import results_of
+from clmsite.experiments.serializers import (
+    ArmChoiceSerializer,
+    ExperimentEventSerializer,
+    ExperimentResultsSerializer,
+    ExperimentSerializer,
+    RampSerializer,
+)
+
+
+class ExperimentFilter(filters.FilterSet):  # type: ignore[misc]
+    tenant = filters.CharFilter("tenant__slug")
+
+    class Meta:
+        model = Experiment
+        fields = ["name", "state"]
+
+
+def _given(kind: type[Serializer[Any]], request: Request, name: str) -> Any:
+    serializer = kind(data=request.data)
+    serializer.is_valid(raise_exception=True)
+    return serializer.validated_data[name]
+
+
+def _shown(experiment: Experiment) -> Response:
+    return Response(ExperimentSerializer(experiment).data)
+
+
+class ExperimentViewSet(viewsets.ModelViewSet[Experiment]):
+    """Experiments, newest first. Only a draft can be edited, and a live one cannot be deleted."""
+
+    queryset = selectors.experiments()
+    serializer_class = ExperimentSerializer
+    permission_classes = [IsAdminOrReadOnly]
+    filterset_class = ExperimentFilter
+    http_method_names = ["get", "post", "patch", "delete", "head", "options"]
+
+    def perform_destroy(self, instance: Experiment) -> None:
+        services.delete_experiment(instance)
+
+    @extend_schema(responses=ExperimentResultsSerializer)
+    @action(detail=True)
+    def results(self, request: Request, pk: str) -> Response:
+        """Levels, intervals and the verdict. They may be read as often as you like."""
+        return Response(ExperimentResultsSerializer(results_of(self.get_object())).data)
+
+    @extend_schema(responses=ExperimentEventSerializer(many=True), filters=False)
+    @action(detail=True)
+    def events(self, request: Request, pk: str) -> Response:
+        """Who did what, newest first."""
+        page = self.paginate_queryset(self.get_object().events.all())
+        return self.get_paginated_response(ExperimentEventSerializer(page, many=True).data)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def start(self, request: Request, pk: str) -> Response:
+        """Start or resume. The state is `warming`, and then `running`."""
+        return _shown(services.start(self.get_object(), signed_in_user(request)))
+
+    @extend_schema(request=RampSerializer)
+    @action(detail=True, methods=["post"])
+    def ramp(self, request: Request, pk: str) -> Response:
+        """Change the share of traffic. Nobody moves to another arm."""
+        share = _given(RampSerializer, request, "share")
+        return _shown(services.ramp(self.get_object(), signed_in_user(request), share))
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def pause(self, request: Request, pk: str) -> Response:
+        """Everyone gets the tenant's policy until it is started again."""
+        return _shown(services.pause(self.get_object(), signed_in_user(request)))
+
+    @extend_schema(request=ArmChoiceSerializer)
+    @action(detail=True, methods=["post"])
+    def stop(self, request: Request, pk: str) -> Response:
+        """Stop one arm for good."""
+        arm = _given(ArmChoiceSerializer, request, "arm")
+        return _shown(services.stop_arm(self.get_object(), signed_in_user(request), arm))
+
+    @extend_schema(request=ArmChoiceSerializer)
+    @action(detail=True, methods=["post"])
+    def promote(self, request: Request, pk: str) -> Response:
+        """Give the whole tenant an arm's policy and whitelist."""
+        arm = _given(ArmChoiceSerializer, request, "arm")
+        return _shown(services.promote(self.get_object(), signed_in_user(request), arm))
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def rollback(self, request: Request, pk: str) -> Response:
+        """End a live experiment with nothing changed, or undo its promotion."""
+        return _shown(services.roll_back(self.get_object(), signed_in_user(request)))

@@ -1,0 +1,100 @@
+"""Arranges an experiment's results for its page and for a spreadsheet."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.utils.translation import gettext
+
+from clmsite.experiments.inference import FEWEST_UNITS
+from clmsite.experiments.metrics import METRICS, Metric
+from clmsite.experiments.models import Arm, Event, Experiment
+from clmsite.experiments.results import PERCENTILES, Reading, Results, results_of
+from clmsite.tenants.knobs import differences, title_of
+from clmsite.tenants.policy import Policy
+
+EVENTS_SHOWN = 50
+_DURATIONS = {"first_token": "first_token", "total": "total_time"}
+
+
+def page_of(experiment: Experiment) -> dict[str, Any]:
+    results = results_of(experiment)
+    return {
+        "experiment": experiment,
+        "results": results,
+        "goal": METRICS[experiment.goal],
+        "lead": results.winner and results.winner.readings[experiment.goal],
+        "fewest_units": FEWEST_UNITS,
+        "compared": any(each.readings[experiment.goal].change for each in results.arms),
+        "arms": [_described(result.arm) | {"result": result} for result in results.arms],
+        "rows": [_row(metric, results, experiment) for metric in METRICS.values()],
+        "percentiles": list(_percentile_rows(results)),
+        "looks": list(experiment.looks.values("created", "units", "changes")),
+        "events": [(each, _told(each)) for each in experiment.events.all()[:EVENTS_SHOWN]],
+    }
+
+
+def _described(arm: Arm) -> dict[str, Any]:
+    """Against the tenant's policy, as it was before any promotion."""
+    promoted = (arm.experiment.promotion or {}).get("policy", {})
+    earlier = {name: old for name, (old, _) in promoted.items()}
+    base = arm.experiment.tenant.policy.model_copy(update=earlier)
+    changes = differences(base, arm.applied_to(base))
+    return {"arm": arm, "changes": changes, "breached": METRICS.get(arm.breached)}
+
+
+def _row(metric: Metric, results: Results, experiment: Experiment) -> dict[str, Any]:
+    readings = [result.readings[metric.name] for result in results.arms]
+    ends = [abs(end) for reading in readings for end in reading.change or ()]
+    reach = max([*ends, metric.margin]) * 1.05
+    return {
+        "metric": metric,
+        "guardrail": experiment.guardrails.get(metric.name),
+        "cells": [(reading, _bar(reading, reach)) for reading in readings],
+    }
+
+
+def _bar(reading: Reading, reach: float) -> dict[str, str] | None:
+    """In percent of a bar that has no change in its middle."""
+    if not reading.change:
+        return None
+    low, middle, high = (50 + 50 * end / reach for end in reading.change)
+    return {"x": f"{low:.1f}%", "width": f"{high - low:.1f}%", "mark": f"{middle:.1f}%"}
+
+
+def _percentile_rows(results: Results) -> Iterator[tuple[str, list[list[float | None]]]]:
+    for name, metric in _DURATIONS.items():
+        found = [result.percentiles[name] for result in results.arms]
+        yield METRICS[metric].title, [[each[f"p{p}"] for p in PERCENTILES] for each in found]
+
+
+def _told(event: Event) -> str:
+    details, parts = event.details, []
+    if "share" in details:
+        parts.append(f"{details['share'] * 100:g}%")
+    if "arm" in details:
+        parts.append(details["arm"])
+    if metric := METRICS.get(details.get("metric")):
+        parts.append(gettext(metric.title))
+    if kept := details.get("kept"):
+        names = [title_of(k) if k in Policy.model_fields else gettext("Whitelist") for k in kept]
+        parts.append(gettext("Changed since, and kept: %(names)s") % {"names": ", ".join(names)})
+    return " · ".join(parts)
+
+
+def table_of(results: Results) -> Iterator[list[object]]:
+    yield [
+        "arm",
+        "metric",
+        "unit",
+        "units",
+        "level",
+        "change_low",
+        "change",
+        "change_high",
+        "finding",
+    ]
+    for result in results.arms:
+        for name, reading in result.readings.items():
+            # Not the name alone: a spreadsheet would take "-a" for a formula.
+            start = [f"arm {result.arm}", name, reading.metric.unit, reading.units, reading.level]
+            yield [*start, *(reading.change or [None] * 3), reading.finding]

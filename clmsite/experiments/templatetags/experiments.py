@@ -1,0 +1,34 @@
+from django import template
+from django.template.defaultfilters import filesizeformat
+from django.utils.translation import gettext
+
+from clmsite.console.templatetags.console import NO_VALUE, duration
+from clmsite.experiments.metrics import Metric
+from clmsite.experiments.results import Reading
+
+register = template.Library()
+
+
+@register.filter
+def level(reading: Reading) -> str:
+    if reading.level is None:
+        return NO_VALUE
+    match reading.metric.unit:
+        case "ms":
+            return duration(reading.level)
+        case "bytes":
+            return str(filesizeformat(reading.level))
+        case "share":
+            return f"{reading.level:.1%}"
+    return gettext("%(rate)s tokens/s") % {"rate": f"{reading.level:,.1f}"}
+
+
+@register.filter
+def change(value: float, metric: Metric) -> str:
+    number = f"{value * 100:+,.1f}".replace("-", "−")
+    return gettext("%(number)s pts") % {"number": number} if metric.rate else f"{number}%"
+
+
+@register.filter
+def tolerance(value: float, metric: Metric) -> str:
+    return change(-value if metric.more_is_better else value, metric)

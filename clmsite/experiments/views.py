@@ -1,0 +1,127 @@
+import csv
+
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils.translation import gettext
+from django.views.decorators.http import require_POST
+
+from clmsite.console.pages import paginate
+from clmsite.console.roles import admin_required, signed_in_user, viewer_required
+from clmsite.experiments import presentation, selectors, services
+from clmsite.experiments.forms import ArmForm, ExperimentForm, ShareForm, as_percent
+from clmsite.experiments.models import Arm, Experiment
+from clmsite.experiments.results import results_of
+from clmsite.tenants.forms import PolicyForm
+from clmsite.tenants.models import DEFAULT_SLUG
+
+
+def _posted(request: HttpRequest) -> object:
+    return request.POST if request.method == "POST" else None
+
+
+def _experiment(pk: int) -> Experiment:
+    return get_object_or_404(selectors.experiments(), pk=pk)
+
+
+@viewer_required
+def experiment_list(request: HttpRequest) -> HttpResponse:
+    page = paginate(request, selectors.experiments())
+    rows = [(experiment, results_of(experiment)) for experiment in page]
+    return render(request, "experiments/list.html", {"page": page, "rows": rows})
+
+
+@viewer_required
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    experiment = _experiment(pk)
+    context = presentation.page_of(experiment) | {"share": as_percent(experiment.share)}
+    return render(request, "experiments/detail.html", context)
+
+
+@viewer_required
+def export(request: HttpRequest, pk: int) -> HttpResponse:
+    experiment = _experiment(pk)
+    disposition = f'attachment; filename="{experiment.name}.csv"'
+    response = HttpResponse(content_type="text/csv", headers={"Content-Disposition": disposition})
+    csv.writer(response).writerows(presentation.table_of(results_of(experiment)))
+    return response
+
+
+@admin_required
+def create(request: HttpRequest) -> HttpResponse:
+    form = ExperimentForm(_posted(request), Experiment(), request.GET.get("tenant", DEFAULT_SLUG))
+    if form.is_valid():
+        try:
+            experiment = services.create_experiment(author=signed_in_user(request), **form.settings)
+            return redirect("experiments:new-arm", experiment.pk)
+        except ValidationError as error:
+            form.add_error(None, ValidationError(error.messages))
+    return render(request, "experiments/form.html", {"form": form})
+
+
+@admin_required
+def edit(request: HttpRequest, pk: int) -> HttpResponse:
+    experiment = _experiment(pk)
+    form = ExperimentForm(_posted(request), experiment, experiment.tenant.slug)
+    if form.is_valid():
+        try:
+            return redirect(services.edit_draft(experiment, **form.settings))
+        except ValidationError as error:
+            form.add_error(None, ValidationError(error.messages))
+    return render(request, "experiments/form.html", {"form": form, "experiment": experiment})
+
+
+@admin_required
+def arm_form(request: HttpRequest, pk: int, name: str | None = None) -> HttpResponse:
+    """The tenant's whole policy, of which the arm keeps what was changed."""
+    experiment, data = _experiment(pk), _posted(request)
+    arm = get_object_or_404(experiment.arms, name=name) if name else Arm(experiment=experiment)
+    tenant, form = experiment.tenant, ArmForm(data, arm)
+    policy_form = PolicyForm(
+        data,
+        arm.applied_to(tenant.policy),
+        version=tenant.policy_version,
+        without=services.TENANT_WIDE,
+    )
+    if form.is_valid() and policy_form.is_valid():
+        changes = dict(set(policy_form.policy) - set(tenant.policy))
+        plan = services.ArmPlan(changes=changes, **form.cleaned_data)
+        try:
+            return redirect(services.save_arm(experiment, plan, replacing=name))
+        except ValidationError as error:
+            form.add_error(None, ValidationError(error.messages))
+    context = {"experiment": experiment, "arm": arm, "form": form, "policy_form": policy_form}
+    return render(request, "experiments/arm.html", context)
+
+
+@admin_required
+@require_POST
+def act(request: HttpRequest, pk: int) -> HttpResponse:
+    experiment, user, arm = _experiment(pk), signed_in_user(request), request.POST.get("arm", "")
+    try:
+        match request.POST.get("step"):
+            case "start":
+                services.start(experiment, user)
+            case "ramp":
+                share = ShareForm().fields["share"].clean(request.POST.get("share"))
+                services.ramp(experiment, user, share)
+            case "pause":
+                services.pause(experiment, user)
+            case "stop_arm":
+                services.stop_arm(experiment, user, arm)
+            case "promote":
+                services.promote(experiment, user, arm)
+            case "roll_back":
+                services.roll_back(experiment, user)
+            case "delete_arm":
+                services.delete_arm(experiment, arm)
+            case "delete":
+                services.delete_experiment(experiment)
+                messages.success(request, gettext("Deleted %(name)s.") % {"name": experiment})
+                return redirect("experiments:list")
+            case _:
+                raise Http404
+    except ValidationError as error:
+        messages.error(request, " ".join(error.messages))
+    return redirect(experiment)
