@@ -22,7 +22,7 @@ def as_percent(share: float) -> str:
 
 class ShareForm(forms.Form):
     share = PercentField(
-        label=gettext_lazy("Share of traffic, in %"),
+        label=gettext_lazy("Percent of traffic"),
         help_text=gettext_lazy("The arms divide it evenly. You can raise it later."),
         min_value=0.1,
         max_value=100,

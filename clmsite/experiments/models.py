@@ -113,6 +113,8 @@ class Experiment(models.Model):
         return reverse("experiments:detail", args=[self.pk])
 
     def clean(self) -> None:
+        if self.name.startswith("-"):  # A spreadsheet would take it for a formula.
+            raise ValidationError({"name": _("A name cannot start with a hyphen.")})
         if self.share != self.share:  # NaN passes both of its limits.
             raise ValidationError({"share": "The share must be a number."})
         for name, tolerance in self.guardrails.items():

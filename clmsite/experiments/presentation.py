@@ -95,6 +95,5 @@ def table_of(results: Results) -> Iterator[list[object]]:
     ]
     for result in results.arms:
         for name, reading in result.readings.items():
-            # Not the name alone: a spreadsheet would take "-a" for a formula.
-            start = [f"arm {result.arm}", name, reading.metric.unit, reading.units, reading.level]
+            start = [result.arm.label, name, reading.metric.unit, reading.units, reading.level]
             yield [*start, *(reading.change or [None] * 3), reading.finding]

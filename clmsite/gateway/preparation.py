@@ -8,11 +8,11 @@ from django.conf import settings
 
 from clm_engine.protocol import Request, SamplingParams
 from clm_engine.validation import check_request
-from clmsite.gateway import caching, catalog, schema, sessions, templating
 from clmsite.contexts.chats import attach
-from clmsite.gateway.drafts import suffix_options
 from clmsite.experiments.assignment import enrol
 from clmsite.experiments.models import Arm
+from clmsite.gateway import caching, catalog, schema, sessions, templating
+from clmsite.gateway.drafts import suffix_options
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.formats import reply_grammar

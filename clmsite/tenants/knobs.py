@@ -9,7 +9,7 @@ from clmsite.tenants.policy import Policy
 GROUPS = {
     gettext_noop("Prefix cache"): (
         *("prefix_cache", "cache_writes", "cache_ttl_interactive", "cache_ttl_batch"),
-        "normalise_whitespace",
+        *("heat_decay", "normalise_whitespace"),
     ),
     gettext_noop("Drafts"): (
         *("suffix", "recent_replies", "similar_replies", "similar_cosine", "similar_budget_ms"),

@@ -34,7 +34,11 @@ def test_a_few_long_conversations_prove_nothing(run, serve, results):
     serve(experiment, "control", 3, turns=40)
     serve(experiment, "b", 3, turns=40, ms=500)
     found = results(experiment)
-    assert (found.verdict, found.units, found.arms[1].totals.requests) == ("not_enough_data", 6, 120)
+    assert (found.verdict, found.units, found.arms[1].totals.requests) == (
+        "not_enough_data",
+        6,
+        120,
+    )
 
 
 def test_levels_and_changes_count_each_request_once_and_outlive_it(run, serve, results):

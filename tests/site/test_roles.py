@@ -7,6 +7,7 @@ from django.test import Client
 from django.urls import URLResolver, get_resolver, resolve
 
 from clmsite.console.models import User
+from clmsite.experiments import services as experiments
 from clmsite.jobs import services as jobs
 from clmsite.patterns import services as patterns
 from clmsite.patterns.models import Action
@@ -21,6 +22,7 @@ OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
 OWN_MODULES += ("clmsite.costs", "clmsite.misses")
 OWN_MODULES += ("clmsite.prompts",)
 OWN_MODULES += ("clmsite.contexts",)
+OWN_MODULES += ("clmsite.experiments",)
 
 # The least role, and what that role gets for an empty body.
 ROUTES = [
@@ -62,6 +64,27 @@ ROUTES = [
     ("GET", "/tenants/-/new/", "admin", 200),
     ("POST", "/tenants/-/new/", "admin", 200),
     ("POST", "/tenants/acme/delete/", "admin", 302),
+    ("GET", "/tenants/acme/policies/", "viewer", 200),
+    ("POST", "/tenants/acme/policies/1/restore/", "admin", 302),
+    ("GET", "/api/tenants/acme/policies/", "viewer", 200),
+    ("GET", "/experiments/", "viewer", 200),
+    ("POST", "/experiments/new/", "admin", 200),
+    ("GET", "/experiments/{trial}/", "viewer", 200),
+    ("GET", "/experiments/{trial}/results.csv", "viewer", 200),
+    ("POST", "/experiments/{trial}/edit/", "admin", 200),
+    ("POST", "/experiments/{trial}/arms/", "admin", 200),
+    ("POST", "/experiments/{trial}/act/", "admin", 404),
+    ("GET", "/api/experiments/", "viewer", 200),
+    ("POST", "/api/experiments/", "admin", 400),
+    ("DELETE", "/api/experiments/{trial}/", "admin", 204),
+    *(
+        ("GET", f"/api/experiments/{{trial}}/{each}/", "viewer", 200)
+        for each in ("results", "events")
+    ),
+    *(
+        ("POST", f"/api/experiments/{{trial}}/{step}/", "admin", 400)
+        for step in ("start", "ramp", "pause", "stop", "promote", "rollback")
+    ),
     ("GET", "/keys/", "admin", 200),
     ("GET", "/keys/new/", "admin", 200),
     ("POST", "/keys/new/", "admin", 200),
@@ -202,6 +225,9 @@ def test_a_route_admits_its_role_and_none_below(method, path, least, status, sig
     prompts.create_set(tenant, "setup", "hi")
     change = patterns.decide(tenant, "setup", Action.APPROVE, {"hi": 1})
     run, user = jobs.enqueue("auto-learn", tenant, "setup"), User.objects.create_user("other")
+    if "{trial}" in path:
+        trial = experiments.create_experiment(tenant, "setup", name="trial")
+        path = path.replace("{trial}", str(trial.pk))
     path = path.format(key=key.pk, user=user.pk, change=change.pk, run=run.pk)
 
     for role in ROLES[: ROLES.index(least) + 1]:
