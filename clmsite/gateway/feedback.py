@@ -8,6 +8,7 @@ import msgspec
 from django.db import Error as DatabaseFailure
 from msgspec import Meta
 
+from clm_engine.errors import InvalidRequestError
 from clmsite.experiments.feedback import set_flag
 from clmsite.experiments.selectors import reply_of
 from clmsite.gateway import json_body
@@ -32,7 +33,10 @@ _DECODER = msgspec.json.Decoder(Feedback)
 
 
 async def accept(caller: Caller, body: bytes) -> dict[str, Any]:
-    given = json_body.decode(body, _DECODER)
+    try:
+        given = json_body.decode(body, _DECODER)
+    except InvalidRequestError as error:
+        raise ApiError(400, str(error), param=error.param) from None
     for pause in PAUSES_SECONDS:
         await asyncio.sleep(pause)
         try:

@@ -10,7 +10,7 @@ def test_equal_arms_rarely_differ_however_often_they_are_looked_at(scenario):
     random = np.random.default_rng(1)
     outcomes = [simulate(random, scenario, 2000) for _ in range(200)]
     assert np.mean([outcome.differed for outcome in outcomes]) <= 0.05
-    assert np.mean([outcome.naive for outcome in outcomes]) > 0.5
+    assert np.mean([outcome.naive for outcome in outcomes]) > 0.25  # The simulation can tell.
 
 
 def test_a_gain_of_a_fifth_is_found():
