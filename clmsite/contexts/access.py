@@ -33,7 +33,11 @@ def refusals() -> Iterator[None]:
     except ContextError as error:
         retry_after = 2 if error.status == 503 else None
         raise ApiError(
-            error.status, error.message, code=error.code, param=error.param, retry_after=retry_after
+            error.status,
+            str(error.message),
+            code=error.code,
+            param=error.param,
+            retry_after=retry_after,
         ) from None
     except InvalidRequestError as error:
         raise ApiError(400, str(error), code=error.code, param=error.param) from None

@@ -133,7 +133,7 @@ class ContextViewSet(mixins.DestroyModelMixin, viewsets.ReadOnlyModelViewSet[Con
     def sections(self, request: Request, id: str) -> Response:
         """The text of the version that serves."""
         document = library.load(self.get_object().serving).document
-        indexes = self.paginate_queryset(range(len(document.sections)))  # type: ignore[arg-type]
+        indexes = self.paginate_queryset(range(len(document.sections)))
         return self.get_paginated_response([document.cite(index) for index in indexes or ()])
 
     def handle_exception(self, exc: Exception) -> Response:

@@ -209,7 +209,7 @@ async def _with_passages(
         return hits
 
     note, last = retrieval.note(await asyncio.to_thread(search)), asking[-1]
-    return [*own[:last], with_note(own[last], note), *own[last + 1 :]]
+    return [*own[:last], dict(with_note(own[last], note)), *own[last + 1 :]]
 
 
 def _stand_ins(use: _Use) -> list[Message]:

@@ -73,7 +73,7 @@ def report(since: date, tenant: Tenant | None = None) -> Report:
     by_tenant: dict[int, Counter[str]] = defaultdict(Counter)
     by_context: dict[str, Counter[str]] = defaultdict(Counter)
     days = DailyTokens.objects.filter(own, day__gte=since).values_list("tenant", "context")
-    for tenant_id, context_id, *counts in days.annotate(*map(Sum, _COUNTS)):
+    for tenant_id, context_id, *counts in days.annotate(*(Sum(name) for name in _COUNTS)):
         usage = by_context[context_id] if context_id else by_tenant[tenant_id]
         usage.update(dict(zip(_COUNTS, counts, strict=True)))
 

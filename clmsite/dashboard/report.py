@@ -24,7 +24,9 @@ def efficiency_report(start: datetime, tenant: str | None = None) -> dict[str, A
     [traffic], [layers] = rollups.traffic(edges), rollups.layers(edges)
     waits = rollups.durations_by("first_token", edges, "cache", only=[("cached",), ("uncached",)])
     patterns, prefix_misses = _outcomes(start, tenant)
-    workers = WorkerUse.objects.filter(resolution=HOUR, start=start.timestamp()).order_by("worker")
+    workers = WorkerUse.objects.filter(resolution=HOUR, start=int(start.timestamp())).order_by(
+        "worker"
+    )
     return {
         "version": FORMAT_VERSION,
         "start": iso(edges[0]),

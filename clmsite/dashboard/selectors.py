@@ -7,6 +7,6 @@ def objectives() -> dict[str, Objective]:
     """By priority. One that was never edited is an unsaved default."""
     stored = Objective.objects.in_bulk()
     return {
-        priority.value: stored.get(priority.value) or Objective(priority.value, *limits)
-        for priority, limits in DEFAULT_OBJECTIVES_MS.items()
+        priority.value: stored.get(priority.value) or Objective(priority.value, first, total)
+        for priority, (first, total) in DEFAULT_OBJECTIVES_MS.items()
     }

@@ -61,7 +61,8 @@ class ExperimentViewSet(viewsets.ModelViewSet[Experiment]):
     @action(detail=True)
     def events(self, request: Request, pk: str) -> Response:
         """Who did what, newest first."""
-        page = self.paginate_queryset(self.get_object().events.all())
+        events: Any = self.get_object().events.all()
+        page: Any = self.paginate_queryset(events)
         return self.get_paginated_response(ExperimentEventSerializer(page, many=True).data)
 
     @extend_schema(request=None)

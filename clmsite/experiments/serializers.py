@@ -18,7 +18,7 @@ class ArmSerializer(serializers.ModelSerializer[Arm]):
         model = Arm
         fields = ["name", "changes", "whitelist", "stopped", "breached"]
 
-    def to_internal_value(self, data: Any) -> services.ArmPlan:
+    def to_internal_value(self, data: Any) -> Any:
         given = super().to_internal_value(data)
         # An arm whose changes were misspelt would run as a second control.
         if unknown := data.keys() - self.fields.keys():

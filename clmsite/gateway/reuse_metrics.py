@@ -85,7 +85,9 @@ class ReuseSeries(Collector):
         yield from self._ratios()
 
     def _counters(self) -> list[CounterMetricFamily]:
-        described = {f"clm_{field}": (meaning, []) for field, meaning in _COUNTERS.items()}
+        described: dict[str, tuple[str, list[str]]] = {
+            f"clm_{field}": (meaning, []) for field, meaning in _COUNTERS.items()
+        }
         families = {
             name: CounterMetricFamily(name, meaning, labels=["tenant", *labels])
             for name, (meaning, labels) in (_LABELLED | described).items()

@@ -57,7 +57,8 @@ def _texts(
         return None
     if digests := miss.get("tools"):
         kept = ToolList.objects.filter(tenant=record.tenant_id, digest__in=filter(None, digests))
-        texts = {None: "", **dict(kept.values_list("digest", "text"))}
+        texts: dict[str | None, str] = {None: ""}
+        texts.update(kept.values_list("digest", "text"))
         return (texts[digests[0]], texts[digests[1]]) if texts.keys() >= {*digests} else None
     if "message" not in miss:
         return None

@@ -33,8 +33,8 @@ def live_versions() -> QuerySet[Version]:
 
 def served_version(tenant_id: int, name: str, number: int | None) -> Version | None:
     """The live version, or with a number any that has been approved."""
-    approved = Version.objects.filter(number=number, approved__isnull=False)
-    found = approved if number else live_versions()
+    approved = Version.objects.filter(approved__isnull=False)
+    found = approved.filter(number=number) if number else live_versions()
     return found.filter(template__tenant_id=tenant_id, template__name=name).first()
 
 

@@ -19,6 +19,6 @@ def merge(*parts: Entries) -> Entries:
     keys = entries["series"].astype(np.int64) << 16 | entries["position"]
     order = keys.argsort(kind="stable")
     firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    merged = entries[order[firsts]]
+    merged: NDArray[np.void] = entries[order[firsts]]
     merged["value"] = np.add.reduceat(entries["value"][order], firsts)
     return merged

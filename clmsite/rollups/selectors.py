@@ -204,7 +204,9 @@ def device_use(edges: Edges, scope: Scope = EVERYTHING) -> list[DeviceUse]:
     chosen = {name: value for name, value in scope.chosen.items() if name in ("worker", "model")}
     rows = WorkerUse.objects.filter(spans.rows, **chosen)
     sums, peaks = np.zeros((spans.count, len(WorkerUse.SUMS))), [0] * spans.count
-    summed = rows.values_list("start").annotate(Max("peak_memory_bytes"), *map(Sum, WorkerUse.SUMS))
+    summed = rows.values_list("start").annotate(
+        Max("peak_memory_bytes"), *(Sum(name) for name in WorkerUse.SUMS)
+    )
     for start, peak, *values in summed:
         span = spans.index_of(start)
         sums[span] += values

@@ -46,7 +46,7 @@ class Program:
         tree = nodes.Template([nodes.ExprStmt(nodes.List(reads)), *tree.iter_child_nodes()])
         tree.set_lineno(1).set_environment(ENVIRONMENT)
         try:
-            self._template = ENVIRONMENT.from_string(tree)  # type: ignore[arg-type]
+            self._template = ENVIRONMENT.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(error.message or "", error.lineno) from None
         except SyntaxError as error:

@@ -10,12 +10,13 @@ from functools import wraps
 from typing import Any
 
 from jinja2 import Undefined, nodes, pass_context
-from jinja2.defaults import DEFAULT_FILTERS, DEFAULT_TESTS
 from jinja2.ext import Extension
+from jinja2.filters import FILTERS as DEFAULT_FILTERS
 from jinja2.filters import do_indent
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
+from jinja2.tests import TESTS as DEFAULT_TESTS
 
 from clm_engine.templating.errors import TemplateError, VariableError
 from clm_engine.templating.limits import MAX_INTEGER_BITS, paid, size_of, spend
@@ -189,7 +190,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         spend()
         return look_up(obj, argument)
 
-    def call(self, context: Context, callee: Any, /, *args: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, callee: Any, /, *args: Any, **named: Any) -> Any:
         spend()
         return super().call(context, callee, *args, **named)
 
@@ -216,7 +217,8 @@ ENVIRONMENT = _Sandbox(
 )
 ENVIRONMENT.globals = {"range": lambda *bounds: paid(list(safe_range(*bounds)))}
 ENVIRONMENT.filters = {name: metered(function) for name, function in FILTERS.items()}
+_TESTS: dict[str, Any] = DEFAULT_TESTS
 ENVIRONMENT.tests = {
     name: metered(_of_numbers(test) if name in _OF_NUMBERS else test)
-    for name, test in DEFAULT_TESTS.items()
+    for name, test in _TESTS.items()
 }

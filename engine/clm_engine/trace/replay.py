@@ -8,6 +8,7 @@ import heapq
 from collections import OrderedDict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from clm_engine.cache.eviction import Entry, Evictor
 from clm_engine.trace.reading import Visit
@@ -101,7 +102,7 @@ def distinct_blocks(trace: Sequence[Visit]) -> int:
     return len({name for visit in trace for name in visit.blocks})
 
 
-def _leading(names: list[int], cached: Container[int]) -> int:
+def _leading(names: list[int], cached: Container[Any]) -> int:
     return next((at for at, name in enumerate(names) if name not in cached), len(names))
 
 
