@@ -57,12 +57,12 @@ def publish_templates(settings: dict[str, str], turns: list[Turn], policy: str) 
     django.setup()
     call_command("migrate", verbosity=0)
     from clmsite.prompts import drafting, services
-    from clmsite.tenants.models import Tenant
+    from clmsite.tenants.services import default_tenant
 
     slots: dict[str, set[str]] = defaultdict(set)
     for turn in turns:
         slots[template_of(turn)] |= turn["slots"].keys()
-    tenant = Tenant.objects.get(slug="default")
+    tenant = default_tenant()
     for name, names in slots.items():
         lines = [f"{{% if {s} %}}\n{s}: {{{{ {s} }}}}\n{{% endif %}}\n" for s in sorted(names)]
         source = f"{policy}\n\nThe customer's intent is {name}.\n{''.join(lines)}"

@@ -22,10 +22,11 @@ async def suffix_options(
     visit: Visit,
     large: bool,
 ) -> SuffixOptions:
+    """`messages` are without named contexts, whose passages would drown the question."""
     return SuffixOptions(
         mode=visit.policy.suffix,
         prediction=await _prediction(chat, model),
-        similar=await _similar_reply(exchange, messages, model, visit, large),
+        similar=await _similar_reply(exchange, chat, messages, model, visit, large),
         recent_replies=visit.policy.recent_replies,
         arm=visit.arm,
     )
@@ -33,6 +34,7 @@ async def suffix_options(
 
 async def _similar_reply(
     exchange: Exchange,
+    chat: ChatRequest,
     messages: list[dict[str, Any]],
     model: ServedModel,
     visit: Visit,
@@ -40,11 +42,11 @@ async def _similar_reply(
 ) -> tuple[int, ...]:
     if not similar.applies(visit):
         return ()
-    record, speaker = exchange.record, f"{model.info.model} {model.prompts.fingerprint}"
+    record = exchange.record
+    # A context may be one key's own, and then so are the replies that drew on it.
+    setting = model.info.model, model.prompts.fingerprint, record.template, chat.contexts
     with timed(record, "similar"):
-        asked = await call(
-            large, lambda: similar.Asked.of(messages, visit.salt, speaker, record.template)
-        )
+        asked = await call(large, lambda: similar.Asked.of(messages, visit.salt, *setting))
         search = similar.Search(visit, asked)
         draft = await search.draft()
 

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from django.conf import settings
 
+from clm_engine.context.planner import is_question
 from clm_engine.protocol import Request, SamplingParams
 from clm_engine.validation import check_request
 from clmsite.contexts.chats import attach
@@ -43,14 +44,15 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
 
     if chat.session:
         chat.messages = await sessions.begin_turn(exchange, chat, chat.session)
-    baked_away = await templating.apply(chat, visit, model, record)
+    template = await templating.apply(chat, visit, model, record)
     large = large or len(chat.messages) > INLINE_MESSAGES
-    messages = await call(large, lambda: caching.normalised(plain_messages(chat.messages), policy))
-    record.conversation = _conversation_hash(caller, chat, messages, own_salt)
-    attached = await attach(exchange, chat, messages, model, policy) if chat.contexts else None
-    messages = attached.messages if attached else messages
+    own = await call(large, lambda: caching.normalised(plain_messages(chat.messages), policy))
+    template.pin(own)
+    record.conversation = _conversation_hash(caller, chat, own, own_salt)
+    attached = await attach(exchange, chat, own, model, policy) if chat.contexts else None
+    messages = attached.messages if attached else own
     prompt = await build_prompt(exchange, chat, messages, model, visit)
-    record.submitted_tokens += baked_away
+    template.report(record)
     if attached:
         attached.report(exchange, prompt.tokens, model)
 
@@ -65,9 +67,9 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
         prefix_cache=policy.prefix_cache,
         caching=caching.cache_options(caller, policy, chat.prompt_cache_key),
         priority=policy.priority,
-        suffix=await suffix_options(exchange, chat, messages, model, visit, large),
+        suffix=await suffix_options(exchange, chat, own, model, visit, large),
     )
-    check_request(request, model.info)
+    check_request(request, model.info, tokenised=True)
     record.parameters = _parameters(sampling, policy)
     salt = chat.cache_salt or ""
     misses.watch(exchange, misses.Sent(request, model.info, messages, chat.offer.tools, salt))
@@ -88,9 +90,13 @@ def _resolve_policy(caller: Caller, chat: ChatRequest, arm: Arm | None) -> Polic
 def _conversation_hash(
     caller: Caller, chat: ChatRequest, messages: list[dict[str, Any]], salt: str
 ) -> str:
-    """Every turn repeats the opening: the messages up to the user's first."""
-    first = next((index for index, m in enumerate(messages) if m["role"] == "user"), 0)
-    opening = [(message["role"], message["content"]) for message in messages[: first + 1]]
+    """Every turn repeats the opening: the messages up to the user's first.
+
+    A session's system message and template may change from turn to turn.
+    """
+    first = next((at for at, m in enumerate(messages) if is_question(m)), 0)
+    start = first if chat.session else 0
+    opening = [(message["role"], message["content"]) for message in messages[start : first + 1]]
     identity = [caller.cache_identity, salt, chat.user or "", opening]
     identity += [chat.session] if chat.session else []
     # Keyed, so that the log of a tenant that stores no text cannot confirm a guess at it.

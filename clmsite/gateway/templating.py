@@ -1,14 +1,19 @@
 """`clm.template` and `clm.variables`: the server writes the messages that open a conversation."""
 
 import logging
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 
 from django.db import Error as DatabaseFailure
 
+from clm_engine.context.planner import PINNED
 from clm_engine.errors import InvalidRequestError
 from clm_engine.templating.errors import LimitError, TemplateError, VariableError, quoted
 from clmsite.gateway.errors import ApiError
 from clmsite.gateway.messages import ChatMessage, plain_text
 from clmsite.gateway.schema import ChatRequest
+from clmsite.gateway.stages import timed
 from clmsite.layers.visit import Visit
 from clmsite.monitoring.models import RequestRecord
 from clmsite.prompts import serving
@@ -20,19 +25,38 @@ _SYSTEM = ("system", "developer")
 _MAX_NAMES_SHOWN, _MAX_CHARS_SHOWN = 20, 120
 
 
-async def apply(chat: ChatRequest, visit: Visit, model: ServedModel, record: RequestRecord) -> int:
-    """Put the template's messages before the request's. Returns the tokens that baking removed."""
+@dataclass(frozen=True)
+class Applied:
+    examples_end: int = 0
+    """After the template's last reply. A question that follows it is the conversation's own."""
+    removed_tokens: int = 0
+
+    def pin(self, messages: list[dict[str, Any]]) -> None:
+        for message in messages[: self.examples_end]:
+            if message["role"] != "system":
+                message[PINNED] = True
+
+    def report(self, record: RequestRecord) -> None:
+        """Call it when the prompt is built."""
+        record.submitted_tokens += self.removed_tokens
+        if self.examples_end:
+            for message in record.messages or ():
+                message.pop(PINNED, None)
+
+
+async def apply(
+    chat: ChatRequest, visit: Visit, model: ServedModel, record: RequestRecord
+) -> Applied:
+    """Put the template's messages before the request's."""
     if not (chat.clm and chat.clm.template):
-        return 0
+        return Applied()
     reference, given = chat.clm.template, chat.clm.variables or {}
     ignored: list[str] = []
     try:
-        served = await serving.find(visit, reference)
-        record.template = served.name
-        # Not refused: a rollback to a version without a variable would stop every client.
-        unknown = given.keys() - {variable.name for variable in served.variables}
-        ignored = [name[:_MAX_CHARS_SHOWN] for name in given if name in unknown][:_MAX_NAMES_SHOWN]
-        filled = await serving.fill(visit, served, given, model)
+        with timed(record, "template"):
+            served = await serving.find(visit, reference)
+            record.template, ignored = served.name, _undeclared(given, served)
+            filled = await serving.fill(visit, served, given, model)
     except serving.UnknownTemplateError:
         message = f"There is no template `{reference[:_MAX_CHARS_SHOWN]}`, or it is not approved."
         raise ApiError(404, message, code="template_not_found", param="clm.template") from None
@@ -44,7 +68,9 @@ async def apply(chat: ChatRequest, visit: Visit, model: ServedModel, record: Req
         raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
 
     opening = [ChatMessage(each["role"], each["content"]) for each in filled.messages]  # type: ignore[arg-type]
-    chat.messages = _joined(opening, chat.messages)
+    system = list(takewhile(lambda each: each.role in _SYSTEM, chat.messages))
+    own = _with_system(opening, system)
+    chat.messages = [*own, *chat.messages[len(system) :]]
     if not chat.messages:
         raise InvalidRequestError("The template made no message, and none was sent.", "messages")
     record.reuse["template"] = {
@@ -55,18 +81,23 @@ async def apply(chat: ChatRequest, visit: Visit, model: ServedModel, record: Req
         "ignored_variables": ignored,
     }
     record.reuse.setdefault("removed", {})["template"] = filled.removed_tokens
-    return filled.removed_tokens
+    replies = [end for end, each in enumerate(own, 1) if each.role == "assistant"]
+    return Applied(max(replies, default=0), filled.removed_tokens)
 
 
-def _joined(opening: list[ChatMessage], sent: list[ChatMessage]) -> list[ChatMessage]:
+def _undeclared(given: dict[str, Any], served: serving.Served) -> list[str]:
+    """Not refused: a rollback to a version without a variable would stop every client."""
+    unknown = given.keys() - {variable.name for variable in served.variables}
+    return [name[:_MAX_CHARS_SHOWN] for name in given if name in unknown][:_MAX_NAMES_SHOWN]
+
+
+def _with_system(opening: list[ChatMessage], sent: list[ChatMessage]) -> list[ChatMessage]:
     """Many models take one system message only, so the request's goes on from the template's."""
-    leading = next((at for at, each in enumerate(sent) if each.role not in _SYSTEM), len(sent))
-    if not (leading and opening):
+    if not (sent and opening):
         return [*opening, *sent]
     own = opening[0].role == "system"
-    system = [*opening[:own], *sent[:leading]]
-    text = "\n\n".join(plain_text(each.content, "messages") for each in system)
-    return [ChatMessage("system", text), *opening[own:], *sent[leading:]]
+    text = "\n\n".join(plain_text(each.content, "messages") for each in [*opening[:own], *sent])
+    return [ChatMessage("system", text), *opening[own:]]
 
 
 def _refusal(error: TemplateError, ignored: list[str]) -> InvalidRequestError:

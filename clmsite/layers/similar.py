@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from clm_engine.context.passages import gist
+from clm_engine.context.planner import is_question
 from clm_engine.similar.library import Earlier
 from clm_engine.similar.whitening import QUESTION_WEIGHTS, Packed, fingerprint
 from clm_engine.text.chat_template import Message
@@ -38,15 +39,16 @@ class Asked:
     """The newest first."""
 
     @classmethod
-    def of(cls, messages: Sequence[Message], salt: str, model: str, template: str) -> "Asked":
+    def of(cls, messages: Sequence[Message], salt: str, *setting: object) -> "Asked":
+        """`setting` is what else a reply depends on, such as the model and the template."""
         asking: list[int] = []
         for index in reversed(range(len(messages))):
-            if messages[index]["role"] == "user" and len(asking) < len(QUESTION_WEIGHTS):
+            if is_question(messages[index]) and len(asking) < len(QUESTION_WEIGHTS):
                 asking.append(index)
         asking = asking or [len(messages) - 1]
         # An agent answers one question in many steps, each with a reply of its own.
         step = sum(message["role"] == "assistant" for message in messages[asking[0] :])
-        group = keyed_digest(salt, (model, template, step))
+        group = keyed_digest(salt, (*setting, step))
         texts = [messages[index]["content"] for index in asking]
         key = keyed_digest(group, (messages[0]["content"], texts))
         return cls(int(group[:16], 16) | 1, key, [gist(text) for text in texts])

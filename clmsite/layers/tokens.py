@@ -35,7 +35,8 @@ async def share_long_texts(
         return
 
     def tokenise(text: str, continues: bool) -> bytes:
-        return np.array(prompts.encode_text(text, continues), _TOKEN).tobytes()
+        token_ids = prompts.encode_text(text, continues, carry.token_scope, Tally())
+        return np.array(token_ids, _TOKEN).tobytes()
 
     for text, continues in unseen:
         if len(text) < SHARED_CHARS:

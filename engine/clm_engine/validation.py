@@ -23,7 +23,8 @@ _RANGES = {
 }
 
 
-def check_request(request: Request, info: EngineInfo) -> None:
+def check_request(request: Request, info: EngineInfo, *, tokenised: bool = False) -> None:
+    """A prompt that the caller has just `tokenised` is not read, which would take milliseconds."""
     prompt = request.prompt
     if not prompt:
         raise InvalidRequestError("The prompt is empty.", "messages")
@@ -35,7 +36,7 @@ def check_request(request: Request, info: EngineInfo) -> None:
             "context_length_exceeded",
         )
     for param, tokens in (
-        ("messages", prompt),
+        ("messages", () if tokenised else prompt),
         ("prediction", request.suffix.prediction),
         ("similar", request.suffix.similar),
         ("logit_bias", request.sampling.logit_bias),

@@ -23,6 +23,11 @@ _PAIRS_PER_PREFILLED_TOKEN = 1000
 _MAX_SUMMARY_TOKENS = 256
 
 
+def is_question(message: Message) -> bool:
+    """A pinned message of the user is a document or an example."""
+    return message["role"] == "user" and PINNED not in message
+
+
 class Planner:
     """Finds the cuts at once. `plan` follows when the caller has the summary and the embeddings."""
 

@@ -25,9 +25,23 @@ class JsonText(str):
     """JSON as somebody wrote it, which `tojson` leaves alone."""
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja judges an attribute by its name and its owner's type, and anew for each message."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._safe: set[tuple[type, str]] = set()
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr
+        if key not in self._safe and super().is_safe_attribute(obj, attr, value):
+            self._safe.add(key)
+        return key in self._safe
+
+
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json

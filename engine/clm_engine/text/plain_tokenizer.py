@@ -1,9 +1,20 @@
 """Tokenises text in which nothing is a special token."""
 
+import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from tokenizers import AddedToken, Tokenizer
+
+PART_CHARS = 1024
+_WORD_END = re.compile("[A-Za-zА-я\u4e00-\u9fa5](?=[ ，。])")
+_PROBE = "".join(
+    f"{word}{gap}{rest}"
+    for word in ("ab", "AB", "яя", "你好")
+    for gap in " ，。"
+    for rest in ("", " ", "\n", "1", "?")
+)
 
 
 class PlainTokenizer:
@@ -24,6 +35,16 @@ class PlainTokenizer:
         # this stand-in for the special token before them.
         self._lead_in = f"<{secrets.token_hex(16)}>"
         tokenizer.add_tokens([AddedToken(self._lead_in, normalized=False, special=False)])
+        ordinary = (token for text, token in added.items() if text not in self.specials)
+        self._cuts_at_words = not any(map(_may_span_words, ordinary)) and self._ends_words()
+
+    def parts(self, text: str) -> Iterator[str]:
+        """Their tokens add up to the text's. Texts that begin alike have the same first parts."""
+        start = 0
+        while self._cuts_at_words and (word := _WORD_END.search(text, start + PART_CHARS)):
+            yield text[start : word.end()]
+            start = word.end()
+        yield text[start:]
 
     def opening(self, text: str) -> list[int]:
         # Unlike `encode`, this releases the GIL and tracks no offsets.
@@ -33,3 +54,18 @@ class PlainTokenizer:
 
     def continuation(self, text: str) -> list[int]:
         return self.opening(self._lead_in + text)[1:]
+
+    def _ends_words(self) -> bool:
+        """No token spans a cut of the pre-tokenizer. SentencePiece's makes none."""
+        if (splitter := self._tokenizer.pre_tokenizer) is None:
+            return False
+        cuts = [word.end() for word in _WORD_END.finditer(_PROBE)]
+        if not set(cuts) <= {end for _, (_, end) in splitter.pre_tokenize_str(_PROBE)}:
+            return False
+        parts = (_PROBE[start:end] for start, end in pairwise([0, *cuts, len(_PROBE)]))
+        joined = [token for part in parts for token in self.continuation(part)]
+        return joined == self.continuation(_PROBE)
+
+
+def _may_span_words(token: AddedToken) -> bool:
+    return bool(token.rstrip or token.single_word or _WORD_END.search(token.content))

@@ -3,13 +3,14 @@
 A tokenizer treats the text between two special tokens on its own. So the rendered conversation is
 cut at the special tokens that the template wrote, and each piece between them is tokenised, once,
 with special tokens switched off. The ids equal those of the whole text, except that a message can
-never supply a special token.
+never supply a special token. A long piece is also kept in parts, for texts that begin like it, such
+as a template with other values.
 """
 
 import hashlib
 import re
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -83,11 +84,15 @@ class PromptBuilder:
 
     def unseen(self, pieces: Sequence[Piece], scope: Hashable = "") -> list[tuple[str, bool]]:
         """The texts that `encode` would tokenise, and whether each continues the prompt."""
-        return [
-            (piece, position > 0)
-            for position, piece in enumerate(pieces)
-            if isinstance(piece, str) and self.cache.get(scope, piece, position > 0) is None
-        ]
+        unseen = []
+        for position, piece in enumerate(pieces):
+            if isinstance(piece, str) and not self.cache.get(scope, piece, position > 0):
+                parts = self._parts(piece, position > 0)
+                if self.cache.get(scope, *next(parts)):
+                    unseen += [part for part in parts if not self.cache.get(scope, *part)]
+                else:
+                    unseen.append((piece, position > 0))
+        return unseen
 
     def unseen_chars(self, pieces: Sequence[Piece], scope: Hashable = "") -> int:
         return sum(len(text) for text, _ in self.unseen(pieces, scope))
@@ -115,8 +120,26 @@ class PromptBuilder:
         self._extend(prompt, pieces, scope, Tally())
         return prompt
 
-    def encode_text(self, text: str, continues: bool) -> list[int]:
-        return self.encode_continuation(text) if continues else self._tokenizer.opening(text)
+    def encode_text(
+        self, text: str, continues: bool, scope: Hashable, tally: Tally
+    ) -> Sequence[int]:
+        """Token ids of one piece, which opens the prompt unless it `continues` it."""
+        if known := self.cache.get(scope, text, continues):
+            tally.reused_tokens += len(known.token_ids)
+            tally.saved_ms += known.ms
+            return known.token_ids
+        started, saved_before = time.perf_counter(), tally.saved_ms
+        parts = [] if scope is None else list(self._parts(text, continues))
+        token_ids: list[int] = []
+        if len(parts) > 1:
+            for part in parts:
+                token_ids += self.encode_text(*part, scope, tally)
+        else:
+            token_ids = (self.encode_continuation if continues else self._tokenizer.opening)(text)
+            tally.new_tokens += len(token_ids)
+        ms = (time.perf_counter() - started) * 1000 + tally.saved_ms - saved_before
+        self.cache.put(scope, text, token_ids, continues, ms)
+        return token_ids
 
     def encode_continuation(self, text: str) -> list[int]:
         """Token ids of ordinary text that does not open the prompt, such as a reply."""
@@ -125,7 +148,7 @@ class PromptBuilder:
     def _text(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         if tools or uses_tools(messages):
             return self._render_with_tools(messages, tools)
-        return self._template.render(self._guard(messages))
+        return self._template.render(list(map(self._guard_message, messages)))
 
     def _split(self, text: str, start: int) -> tuple[list[Piece], list[int]]:
         """The pieces from `start` on, and where the special tokens among them begin."""
@@ -139,6 +162,9 @@ class PromptBuilder:
         pieces.append(_ordinary(text[start:], strip_start, False))
         return [piece for piece in pieces if piece != ""], marks
 
+    def _parts(self, text: str, continues: bool) -> Iterator[tuple[str, bool]]:
+        return ((part, continues or at > 0) for at, part in enumerate(self._tokenizer.parts(text)))
+
     def _extend(
         self, prompt: list[int], pieces: Sequence[Piece], scope: Hashable, tally: Tally
     ) -> list[int]:
@@ -148,17 +174,8 @@ class PromptBuilder:
             if isinstance(piece, int):
                 marks.append(len(prompt))
                 prompt.append(piece)
-            elif known := self.cache.get(scope, piece, position > 0):
-                prompt += known.token_ids
-                tally.reused_tokens += len(known.token_ids)
-                tally.saved_ms += known.ms
             else:
-                before = time.perf_counter()
-                token_ids = self.encode_text(piece, position > 0)
-                ms = (time.perf_counter() - before) * 1000
-                self.cache.put(scope, piece, token_ids, position > 0, ms)
-                prompt += token_ids
-                tally.new_tokens += len(token_ids)
+                prompt += self.encode_text(piece, position > 0, scope, tally)
         tally.ms += (time.perf_counter() - started) * 1000
         return marks
 
@@ -169,6 +186,13 @@ class PromptBuilder:
                 if isinstance(function["arguments"], str):
                     function["arguments"] = JsonText(function["arguments"])
         return self._template.render(guarded, self._guard(tools) if self.call_format.native else ())
+
+    def _guard_message(self, message: Message) -> Message:
+        """A long chat sends thousands, so the usual kind takes a short cut."""
+        if len(message) == 2 and message["role"] in ("user", "assistant"):
+            return {"role": message["role"], "content": self._guard(message["content"])}
+        guarded: Message = self._guard(message)
+        return guarded
 
     def _guard(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -23,10 +23,10 @@ class Transcript:
 
     def last_shared_mark(self, text: str, lookahead: int) -> int | None:
         """A late mark up to which `text` is the same, and for `lookahead` characters more."""
-        back = 1
+        back, continues = 1, text.startswith(self.text)  # The usual case, which needs no copy.
         while back <= len(self.char_marks):
             end = self.char_marks[-back] + lookahead
-            if end <= len(self.text) and text.startswith(self.text[:end]):
+            if end <= len(self.text) and (continues or text.startswith(self.text[:end])):
                 return len(self.char_marks) - back
             back *= 2
         return None

@@ -10,8 +10,9 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from clm_engine.errors import InvalidRequestError, ModelError
 from clm_engine.model.files import resolve_model
+from clm_engine.text import plain_tokenizer
 from clm_engine.text.chat_format import load_chat_format
-from clm_engine.text.piece_cache import PieceCache
+from clm_engine.text.piece_cache import PieceCache, Tally
 from clm_engine.text.prompt import PromptBuilder
 from clm_engine.text.transcript import Transcript
 from tests.chats import assistant, small_talk
@@ -155,6 +156,38 @@ def test_ordinary_text_gives_the_ids_of_transformers(family, messages):
     builder, oracle = family
     expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert build(builder, messages) == expected
+
+
+wordy = st.sampled_from(["my", " order", "Я", "'s", "，", "。", "好", "\u0301", "\t", "  "])
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(wordy | texts, max_size=30).map("".join))
+def test_a_text_in_parts_gives_the_ids_of_transformers(family, text):
+    builder, oracle = family
+    expected = oracle.apply_chat_template([user(text)], add_generation_prompt=True)["input_ids"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plain_tokenizer, "PART_CHARS", 0)
+        assert builder.encode(builder.render([user(text)]), "in parts") == expected
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama", "qwen"])
+@pytest.mark.parametrize("sentence", ["It has shipped. ", "你好，已经发货。"])
+def test_a_text_that_begins_like_a_known_one_tokenises_only_its_end(folders, name, sentence):
+    builder, tally = PromptBuilder(load_chat_format(folders[name])), Tally()
+    build(builder, [user(f"{sentence * 3000} Customer: Ada")])
+    rendered = builder.render_after(Transcript(), [user(f"{sentence * 3000} Customer: Bo")])
+    assert builder.unseen_chars(rendered.pieces) < 1100
+    tokens = builder.transcribe(rendered, tally=tally).tokens
+    assert tokens == builder.encode(rendered.pieces, scope=None)
+    assert tally.reused_tokens > 20 * tally.new_tokens > 0
+
+
+def test_an_added_token_of_two_words_is_never_cut(tmp_path):
+    folder = save(tmp_path, byte_level(), QWEN_TEMPLATE, ["<|im_start|>"], ordinary=["my order"])
+    builder = PromptBuilder(load_chat_format(folder))
+    pieces = builder.render([user("my order." * 500)])
+    assert builder.encode(pieces) == builder.encode(pieces, scope=None)
 
 
 def test_a_message_cannot_supply_a_special_token(family):
