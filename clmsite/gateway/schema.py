@@ -26,7 +26,7 @@ class ClmOptions(msgspec.Struct, forbid_unknown_fields=True):
     similar_replies: bool | None = None
     session: str | None = None
     context: str | list[str] | None = None
-    template: str | None = None
+    template: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     variables: dict[str, Any] | None = None
 
     def overrides(self) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def load(file: IO[bytes], encoding: str = "utf-8") -> Sheet:
     delimiter, *others = sorted(split, key=lambda each: -split[each])
     if split[delimiter] and any(split[other] == split[delimiter] for other in others):
         raise ValidationError("The separator is unclear. Add the header `value`, `synonym`.")
-    rows = _rows(_records(text, delimiter), _Columns())
+    rows = _rows(_records(text, delimiter), _Columns(_first_column(samples[delimiter])))
     if not any(row.synonyms for row in rows):
         raise ValidationError("No row has a value and then, in another column, a synonym.")
     return Sheet(rows, has_header=False)
@@ -129,6 +129,11 @@ def _sample(text: str, delimiter: str) -> list[list[str]]:
     """Lenient, since the delimiter may be the wrong one."""
     reader = csv.reader(io.StringIO(text[:65536], newline=""), delimiter=delimiter)
     return list(islice(reader, _HEADER_ROWS))
+
+
+def _first_column(sample: Sequence[Sequence[str]]) -> int:
+    """A sheet may leave a margin of empty columns."""
+    return min((at for cells in sample for at, cell in enumerate(cells) if cell.strip()), default=0)
 
 
 def _header(cells: Sequence[str]) -> _Columns | None:

@@ -24,6 +24,7 @@ def groups(content, encoding="utf-8"):
         (PLAIN.replace("\n", "\r"), "utf-8"),
         ("心肌梗死\tMI\theart attack\nWashington, D.C.\tDC\t\n", "utf-16"),
         ("sep=;\n心肌梗死;MI;heart attack\nWashington, D.C.;DC", "utf-8"),
+        (',,,\n,心肌梗死,MI,heart attack\n,"Washington, D.C.",DC,\n', "utf-8"),
         ("Our terms,,\n,,\n" + PLAIN + ",,\nvalue,synonym\n", "utf-8"),
         (
             'Synonyms;Note; Value \n"MI, heart attack";ICD I21;心肌梗死\nDC;;Washington, D.C.',

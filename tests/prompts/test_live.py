@@ -75,6 +75,7 @@ def test_a_template_answers_as_its_text_does_and_equal_values_hit(shop, server):
     whole = shop.add(tidy_white_space=False, drop_repeats=False)
     unbaked = shop.send(whole, {"name": "Ada", "city": "NYC"})["usage"]["prompt_tokens"]
     record = server.record(again["id"])
+    assert f"{name}</a>, version 1" in shop.console.get(f"/requests/{again['id']}/").text
     assert (record["template"], record["submitted_tokens"]) == (name, unbaked)
     assert (
         json.loads(record["reuse"])["removed"]["template"] == unbaked - record["prompt_tokens"] > 30
@@ -116,6 +117,7 @@ def test_refusals_name_their_cause(shop, server):
     )
     assert error(name="Ada", times=True)[:2] == ("invalid_variable", "clm.variables.times")
     assert error(name="Ada", times=10**30)[0] == "template_limit_exceeded"
+    assert shop.send("")["error"]["param"] == "clm.template"
     with server.http() as other_tenant:
         body = {"clm": {"template": name, "variables": {"name": "a", "times": 1}}}
         assert other_tenant.post("/v1/chat/completions", json=body).status_code == 404

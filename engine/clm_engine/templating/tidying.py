@@ -80,6 +80,8 @@ class Tidier:
         kept: list[str] = []
         passage_start = 0 if place.line_start else None
         for line in _LINES.findall(text):
+            if kept == ["\n"] and line[0].isupper():
+                passage_start = 1  # The line before ended with a value, as "Name: Ada" does.
             whole = place.line_start and line.endswith("\n")
             fence = bool(place.line_start and _FENCE.match(line))
             code, place.fenced = place.fenced or fence, place.fenced != fence

@@ -85,9 +85,15 @@ def test_it_removes_comments_dead_branches_white_space_and_repeats():
     }
 
 
+def test_a_sentence_counts_as_said_after_a_line_with_a_value():
+    once = f"Customer: {{{{ x }}}}\n{RULE}\n"
+    assert bake(f"{once}{RULE}\n", ["x"]).source == once
+
+
 @pytest.mark.parametrize(
     "source",
     [
+        f"{RULE}\nIf the plan is {{{{ x }}}}:\n{RULE}\n",
         f"{{% if x %}}\n{RULE}\n{{% endif %}}\n{RULE}\n",
         f"{RULE}\n{{% user %}}\n{RULE}\n",
         f"Refunds:\n- Be kind.\n- {RULE}\nSwaps:\n- Be kind.\n- {RULE}\n",
