@@ -67,6 +67,7 @@ async def _prepare_chats(
 ) -> dict[str, float]:
     from clmsite.gateway import preparation
     from clmsite.gateway.exchange import Exchange
+    from clmsite.misses.watching import LOOK_AFTER_SECONDS
     from clmsite.tenants.access import caller_for
     from clmsite.tenants.models import Tenant
     from clmsite.tenants.policy import Policy
@@ -92,7 +93,10 @@ async def _prepare_chats(
         exchange = Exchange(replace(caller, policy=Policy(**knobs)), "api")
         started = time.perf_counter()
         _, request = await preparation.prepare(exchange, body)
-        return (time.perf_counter() - started) * 1000, request.prompt
+        ms = (time.perf_counter() - started) * 1000
+        # The search for a miss's cause runs beside the prefill, not in the next turn.
+        await asyncio.sleep(2 * LOOK_AFTER_SECONDS)
+        return ms, request.prompt
 
     times: dict[str, list[float]] = {"off": [], "l1_only": [], "on": []}
     for salt in (f"{role} {number}" for number in range(CHATS)):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _PATH = re.compile(r" - at `(?:key` in `)?\$\.(.+)`$")
 _MISSING = re.compile(r"^Object missing required field `(\w+)`$")
+_ESCAPED_QUOTE_OR_BACKSLASH = re.compile(rb'\\[\\"]')
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -47,7 +48,10 @@ def _is_too_deep(valid_json: bytes) -> bool:
     """Works on the bytes, because the decoder skips unknown fields without building them."""
     if valid_json.count(b"[") + valid_json.count(b"{") <= MAX_DEPTH:
         return False
-    unescaped = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if valid_json.count(b"\\") < len(valid_json) // 64:  # Quicker, but it costs for each match.
+        unescaped = _ESCAPED_QUOTE_OR_BACKSLASH.sub(b"", valid_json)
+    else:
+        unescaped = valid_json.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(_BRACES_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = b"".join(structure.split(b'"')[::2])
     for _ in range(MAX_DEPTH):

@@ -1,9 +1,7 @@
 """From the body of a chat request to a request for the engine."""
 
-import hashlib
 from typing import Any
 
-import msgspec
 from django.conf import settings
 
 from clm_engine.context.planner import is_question
@@ -21,6 +19,7 @@ from clmsite.gateway.messages import plain_messages
 from clmsite.gateway.prompting import build_prompt
 from clmsite.gateway.schema import ChatRequest
 from clmsite.gateway.stages import INLINE_BODY_BYTES, INLINE_MESSAGES, call
+from clmsite.layers.store import keyed_digest
 from clmsite.layers.visit import Visit
 from clmsite.misses import watching as misses
 from clmsite.tenants.access import Caller
@@ -46,9 +45,14 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
         chat.messages = await sessions.begin_turn(exchange, chat, chat.session)
     template = await templating.apply(chat, visit, model, record)
     large = large or len(chat.messages) > INLINE_MESSAGES
-    own = await call(large, lambda: caching.normalised(plain_messages(chat.messages), policy))
-    template.pin(own)
-    record.conversation = _conversation_hash(caller, chat, own, own_salt)
+
+    def read_messages() -> list[dict[str, Any]]:
+        plain = caching.normalised(plain_messages(chat.messages), policy)
+        template.pin(plain)
+        record.conversation = _conversation_hash(caller, chat, plain, own_salt)
+        return plain
+
+    own = await call(large, read_messages)
     attached = await attach(exchange, chat, own, model, policy) if chat.contexts else None
     messages = attached.messages if attached else own
     prompt = await build_prompt(exchange, chat, messages, model, visit)
@@ -100,8 +104,7 @@ def _conversation_hash(
     identity = [caller.cache_identity, salt, chat.user or "", opening]
     identity += [chat.session] if chat.session else []
     # Keyed, so that the log of a tenant that stores no text cannot confirm a guess at it.
-    key = settings.SECRET_KEY.encode()[:64]
-    return hashlib.blake2b(msgspec.json.encode(identity), key=key, digest_size=16).hexdigest()
+    return keyed_digest("conversation", identity)
 
 
 def _parameters(sampling: SamplingParams, policy: Policy) -> dict[str, Any]:

@@ -51,14 +51,18 @@ async def build_prompt(
     options = planning.plan_options(policy, caller.store_text, chat.sampling().max_tokens)
     chars = sum([len(message["content"]) for message in messages])
     whole = policy.history == "full"
-    large = chars > INLINE_BODY_BYTES or len(messages) > INLINE_MESSAGES
+    many = len(messages) > INLINE_MESSAGES
+    large = many or chars > INLINE_BODY_BYTES
     turn = Turn(visit, model, messages, chat.offer.tools, options)
-    await call(large, turn.resume)
-    if whole or chars + len(messages) <= window * USUAL_CHARS_PER_TOKEN:
-        earlier = turn.carry.snapshot.whole
-        rendered = await call(
-            large, lambda: model.prompts.render_after(earlier, messages, chat.offer.tools)
-        )
+
+    def resume() -> Rendered | None:
+        """None if the messages are unlikely to fit."""
+        turn.resume()
+        if not whole and chars + len(messages) > window * USUAL_CHARS_PER_TOKEN:
+            return None
+        return model.prompts.render_after(turn.carry.snapshot.whole, messages, chat.offer.tools)
+
+    if rendered := await call(large, resume):
         with timed(record, "tokenize"):
             tokens = await _tokenize(rendered, turn, model)
         if tokens is None and whole:
@@ -73,9 +77,7 @@ async def build_prompt(
             record.submitted_tokens = len(tokens)
             # Only now, so that a text far beyond the window does not fill the log.
             if caller.store_text:
-                record.messages = await call(
-                    large, lambda: stored_messages(chat.messages, messages)
-                )
+                record.messages = await call(many, lambda: stored_messages(chat.messages, messages))
             return Prompt(tokens, conversation.salt)
 
     run: planning.Runner = off_loop if chars > HUGE_HISTORY_CHARS else asyncio.to_thread
