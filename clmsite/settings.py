@@ -25,6 +25,7 @@ TIME_ZONE = "UTC"
 DATA_UPLOAD_MAX_MEMORY_SIZE = CLM.max_body_bytes
 
 INSTALLED_APPS = [
+    "clmsite.alerts",
     "clmsite.console",
     "clmsite.costs",
     "clmsite.contexts",
@@ -34,6 +35,7 @@ INSTALLED_APPS = [
     "clmsite.gateway",
     "clmsite.history",
     "clmsite.jobs",
+    "clmsite.loadtest",
     "clmsite.misses",
     "clmsite.monitoring",
     "clmsite.patterns",
@@ -183,6 +185,8 @@ SPECTACULAR_SETTINGS = {
     "SERVE_INCLUDE_SCHEMA": False,
     "COMPONENT_SPLIT_REQUEST": True,
     "ENUM_NAME_OVERRIDES": {
+        "AlertStateEnum": "clmsite.alerts.models.State",
+        "SeverityEnum": "clmsite.alerts.models.Severity",
         "ChangeActionEnum": "clmsite.patterns.models.Action",
         "ExperimentStateEnum": "clmsite.experiments.models.State",
         "PatternStatusEnum": "clmsite.patterns.models.Status",

@@ -4,6 +4,7 @@ from django.urls import include, path
 from drf_spectacular.views import SpectacularAPIView
 from rest_framework.routers import DefaultRouter
 
+from clmsite.alerts import api as alert_routes
 from clmsite.console.api import ApiRootView
 from clmsite.contexts.api import ContextViewSet
 from clmsite.costs.api import CostViewSet
@@ -11,6 +12,7 @@ from clmsite.dashboard import views as dashboard
 from clmsite.dashboard.api import DashboardViewSet, ObjectiveViewSet, ReportViewSet
 from clmsite.experiments.api import ExperimentViewSet
 from clmsite.jobs.api import JobViewSet, RunViewSet
+from clmsite.loadtest.api import LoadTestViewSet
 from clmsite.misses.api import MissViewSet
 from clmsite.monitoring.api import RequestViewSet
 from clmsite.patterns.api import routes as pattern_routes
@@ -32,8 +34,10 @@ api.register("keys", ApiKeyViewSet, basename="key")
 api.register("contexts", ContextViewSet, basename="context")
 api.register("workers", WorkerViewSet, basename="worker")
 api.register("experiments", ExperimentViewSet, basename="experiment")
+api.register("loadtests", LoadTestViewSet, basename="loadtest")
 api.register("jobs", JobViewSet, basename="job")
 api.register("runs", RunViewSet, basename="run")
+alert_routes.register(api)
 pattern_routes.register(api)
 prompt_routes.register(api)
 
@@ -42,6 +46,7 @@ urlpatterns = [
     path("", dashboard.page, name="home"),
     path("", include("clmsite.console.urls")),
     path("", include("clmsite.tenants.urls")),
+    path("alerts/", include("clmsite.alerts.urls")),
     path("requests/", include("clmsite.monitoring.urls")),
     path("misses/", include("clmsite.misses.urls")),
     path("costs/", include("clmsite.costs.urls")),
@@ -50,6 +55,7 @@ urlpatterns = [
     path("contexts/", include("clmsite.contexts.urls")),
     path("workers/", include("clmsite.workers.urls")),
     path("experiments/", include("clmsite.experiments.urls")),
+    path("loadtests/", include("clmsite.loadtest.urls")),
     path("jobs/", include("clmsite.jobs.urls")),
     path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),
     path("api/", include((api.urls, "api"))),

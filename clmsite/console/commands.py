@@ -1,4 +1,4 @@
-"""A base for commands of the form `clm NOUN VERB`."""
+"""Bases for commands that report, to people or as JSON."""
 
 import json
 from argparse import ArgumentParser, _SubParsersAction
@@ -18,12 +18,36 @@ class Report:
     data: dict[str, Any]
 
 
-class VerbCommand(BaseCommand):
+class ReportCommand(BaseCommand):
     requires_system_checks = []
     suppressed_base_arguments = {
         *("--version", "--verbosity", "--settings", "--pythonpath"),
         *("--traceback", "--no-color", "--force-color"),
     }
+
+    def add_options(self, parser: ArgumentParser) -> None:
+        raise NotImplementedError
+
+    def report(self, **options: Any) -> Report:
+        raise NotImplementedError
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        self.add_options(parser)
+        _add_json_flag(parser)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            report = self.report(**options)
+        except ValidationError as error:
+            raise CommandError(" ".join(error.messages)) from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+        self.stdout.write(json.dumps(report.data) if options["json"] else report.text)
+
+
+class VerbCommand(ReportCommand):
+    """Of the form `clm NOUN VERB`."""
+
     _verbs: "_SubParsersAction[CommandParser]"
 
     def add_verbs(self) -> None:
@@ -33,7 +57,7 @@ class VerbCommand(BaseCommand):
     def verb(self, name: str, run: Callable[..., Report], summary: str) -> ArgumentParser:
         """Add a verb. `run` gets the parsed options as keywords."""
         parser = self._verbs.add_parser(name, help=summary, description=summary)
-        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        _add_json_flag(parser)
         parser.set_defaults(run=run)
         return parser
 
@@ -41,9 +65,10 @@ class VerbCommand(BaseCommand):
         self._verbs = parser.add_subparsers(required=True)
         self.add_verbs()
 
-    def handle(self, *args: Any, **options: Any) -> None:
-        try:
-            report = options["run"](**options)
-        except ValidationError as error:
-            raise CommandError(" ".join(error.messages)) from None
-        self.stdout.write(json.dumps(report.data) if options["json"] else report.text)
+    def report(self, **options: Any) -> Report:
+        report: Report = options["run"](**options)
+        return report
+
+
+def _add_json_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")

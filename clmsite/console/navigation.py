@@ -22,6 +22,7 @@ class NavItem:
 NAVIGATION = {
     "Monitor": [
         NavItem("Dashboard", "dashboard:overview", "layout-dashboard"),
+        NavItem("Alerts", "alerts:list", "bell"),
         NavItem("Requests", "requests:list", "list-details"),
         NavItem("Misses", "misses:causes", "target-off"),
         NavItem("Cost", "costs:spend", "coin"),
@@ -34,6 +35,7 @@ NAVIGATION = {
     "Try": [
         NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),
         NavItem("Experiments", "experiments:list", "flask"),
+        NavItem("Load tests", "loadtest:list", "gauge"),
     ],
     "Manage": [
         NavItem("Workers", "workers:list", "cpu"),

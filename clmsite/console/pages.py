@@ -1,11 +1,14 @@
 """Pieces that the views of several apps share."""
 
+from collections.abc import Callable
 from typing import Any
 
+from django import forms
 from django.conf import settings
+from django.core.exceptions import ValidationError
 from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, QueryDict
 
 PAGE_SIZE = 50
 
@@ -18,3 +21,18 @@ def paginate(request: HttpRequest, rows: QuerySet[Any] | list[Any]) -> Page[Any]
 def api_base_url(request: HttpRequest) -> str:
     origin = settings.CLM.public_origin
     return f"{origin}/v1" if origin else request.build_absolute_uri("/v1")
+
+
+def posted(request: HttpRequest) -> QueryDict | None:
+    return request.POST if request.method == "POST" else None
+
+
+def saved(form: forms.BaseForm, save: Callable[..., object]) -> bool:
+    """Gives a valid form's data to a service, and shows that service's refusal on the form."""
+    if form.is_valid():
+        try:
+            save(**form.cleaned_data)
+        except ValidationError as error:
+            for name, errors in error.update_error_dict({}).items():
+                form.add_error(name if name in form.fields else None, ValidationError(errors))
+    return form.is_valid()

@@ -11,6 +11,7 @@ from django.utils import timezone
 from django.utils.http import content_disposition_header
 from django.utils.translation import gettext as _
 
+from clmsite.alerts.selectors import firing
 from clmsite.console.pages import api_base_url
 from clmsite.console.roles import admin_required, viewer_required
 from clmsite.dashboard import toolbar
@@ -67,6 +68,7 @@ def _serving(request: HttpRequest, chosen: Selection | None) -> dict[str, Any]:
     unfiltered = chosen and not (chosen.filters or chosen.options["before"])
     return {
         "workers": workers,
+        "alerts": list(firing(chosen.options["tenant"] if chosen else None)),
         "latest": request_log()[:LATEST_REQUESTS] if unfiltered else [],
         "model": models[0] if models else settings.CLM.model,
         "base_url": api_base_url(request),

@@ -7,7 +7,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.utils.translation import gettext
 from django.views.decorators.http import require_POST
 
-from clmsite.console.pages import paginate
+from clmsite.console.pages import paginate, posted
 from clmsite.console.roles import admin_required, signed_in_user, viewer_required
 from clmsite.experiments import presentation, selectors, services
 from clmsite.experiments.forms import ArmForm, ExperimentForm, ShareForm, as_percent
@@ -15,10 +15,6 @@ from clmsite.experiments.models import Arm, Experiment
 from clmsite.experiments.results import results_of
 from clmsite.tenants.forms import PolicyForm
 from clmsite.tenants.models import DEFAULT_SLUG
-
-
-def _posted(request: HttpRequest) -> object:
-    return request.POST if request.method == "POST" else None
 
 
 def _experiment(pk: int) -> Experiment:
@@ -50,7 +46,7 @@ def export(request: HttpRequest, pk: int) -> HttpResponse:
 
 @admin_required
 def create(request: HttpRequest) -> HttpResponse:
-    form = ExperimentForm(_posted(request), Experiment(), request.GET.get("tenant", DEFAULT_SLUG))
+    form = ExperimentForm(posted(request), Experiment(), request.GET.get("tenant", DEFAULT_SLUG))
     if form.is_valid():
         try:
             experiment = services.create_experiment(author=signed_in_user(request), **form.settings)
@@ -63,7 +59,7 @@ def create(request: HttpRequest) -> HttpResponse:
 @admin_required
 def edit(request: HttpRequest, pk: int) -> HttpResponse:
     experiment = _experiment(pk)
-    form = ExperimentForm(_posted(request), experiment, experiment.tenant.slug)
+    form = ExperimentForm(posted(request), experiment, experiment.tenant.slug)
     if form.is_valid():
         try:
             return redirect(services.edit_draft(experiment, **form.settings))
@@ -75,7 +71,7 @@ def edit(request: HttpRequest, pk: int) -> HttpResponse:
 @admin_required
 def arm_form(request: HttpRequest, pk: int, name: str | None = None) -> HttpResponse:
     """The tenant's whole policy, of which the arm keeps what was changed."""
-    experiment, data = _experiment(pk), _posted(request)
+    experiment, data = _experiment(pk), posted(request)
     arm = get_object_or_404(experiment.arms, name=name) if name else Arm(experiment=experiment)
     tenant, form = experiment.tenant, ArmForm(data, arm)
     policy_form = PolicyForm(

@@ -13,7 +13,9 @@ class JobKind:
     The message of a `ValidationError` becomes the run's error.
     """
     results_route: str
-    """The name of the page that shows the outcome. It takes the tenant's slug."""
+    """The name of the page that shows the outcome."""
+    results_by_tenant: bool = True
+    """Whether that route takes the tenant's slug."""
     results_label: str
     scheduled: bool = False
     starts_enabled: bool = True
@@ -23,6 +25,7 @@ class JobKind:
 AUTO_LEARN = "auto-learn"
 MINE_UPLOAD = "mine-upload"
 WARM_UP = "warm-up"
+LOAD_TEST = "load-test"
 
 KINDS = {
     AUTO_LEARN: JobKind(
@@ -50,5 +53,13 @@ KINDS = {
         results_label="Open the contexts",
         scheduled=True,
         starts_enabled=False,
+    ),
+    LOAD_TEST: JobKind(
+        title="Load test",
+        description="Sends the server traffic of its own, and measures it by cache state.",
+        function="clmsite.loadtest.services.run_job",
+        results_route="loadtest:list",
+        results_by_tenant=False,
+        results_label="Open the load tests",
     ),
 }

@@ -106,6 +106,11 @@ class Run(models.Model):
         return KINDS[self.kind]
 
     @property
+    def results_url(self) -> str:
+        job = self.job
+        return reverse(job.results_route, args=[self.tenant.slug] if job.results_by_tenant else [])
+
+    @property
     def unfinished(self) -> bool:
         return self.state in UNFINISHED
 

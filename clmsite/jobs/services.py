@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -55,8 +56,14 @@ def enqueue_for_all(kind: str, reason: str) -> list[Run]:
     return [enqueue(kind, tenant, reason) for tenant in Tenant.objects.all()]
 
 
-def enqueue_upload(kind: str, tenant: Tenant, reason: str, content: "UploadedFile[bytes]") -> Run:
-    """The file is kept in the data folder until its run ends."""
+def enqueue_upload(
+    kind: str,
+    tenant: Tenant,
+    reason: str,
+    content: "UploadedFile[bytes]",
+    attach: Callable[[Run], None] = lambda _: None,
+) -> Run:
+    """The file is kept until its run ends. `attach` stores what else it needs before it starts."""
     if (content.size or 0) > MAX_UPLOAD_BYTES:
         raise ValidationError(f"An upload has at most {MAX_UPLOAD_BYTES >> 20:,} MiB.")
     if Run.objects.filter(state=State.QUEUED).exclude(upload="").count() >= MAX_WAITING_UPLOADS:
@@ -66,7 +73,9 @@ def enqueue_upload(kind: str, tenant: Tenant, reason: str, content: "UploadedFil
         run.upload_path.parent.mkdir(mode=0o700, exist_ok=True)
         with run.upload_path.open("wb") as copy:
             shutil.copyfileobj(content, copy)
-        run.save()
+        with transaction.atomic():
+            run.save()
+            attach(run)
     except OSError as error:
         raise ValidationError(f"The upload cannot be stored: {error.strerror}.") from None
     finally:

@@ -10,6 +10,7 @@ from simple_history.models import HistoricalRecords
 from clmsite.tenants.policy import Policy
 
 DEFAULT_SLUG = "default"
+LOAD_TEST_SLUG = "clm-loadtest"
 _RATE_RANGE = [MinValueValidator(1), MaxValueValidator(2_000_000_000)]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from django.db import InterfaceError, OperationalError, connection
 
+from clmsite.alerts import checking, outbox
 from clmsite.contexts import upkeep
 from clmsite.costs import services as costs
 from clmsite.experiments import upkeep as experiments
@@ -56,6 +57,10 @@ JOBS = [
     PeriodicJob(experiments.open_when_warm, pause_seconds=1, in_each_server=True),
     PeriodicJob(experiments.watch_results, pause_seconds=3),
     PeriodicJob(experiments.prune_units, pause_seconds=3600),
+    # In each server, which knows the workers and may outlive Redis.
+    PeriodicJob(checking.check_rules, pause_seconds=3, in_each_server=True),
+    PeriodicJob(outbox.deliver, pause_seconds=2, in_each_server=True),
+    PeriodicJob(checking.prune, pause_seconds=3600),
     PeriodicJob(run_waiting, pause_seconds=1),
 ]
 

@@ -40,7 +40,7 @@ def test_arms_have_their_own_policy_whitelist_and_cache(server, http, console):
     patterns = "/api/tenants/live-experiment"
     console.post(f"{patterns}/patterns/", json={"id": "sea", "text": text}).raise_for_status()
     for revision, action in enumerate(["approve", "retire"], 1):
-        decision = {"action": action, "revisions": {"sea": revision}}
+        decision = {"action": action, "patterns": {"sea": revision}}
         console.post(f"{patterns}/whitelist/decide/", json=decision).raise_for_status()
     arms = [{"name": "b", "whitelist": 1, "changes": {"priority": "batch"}}]
     plan = {"tenant": "live-experiment", "name": "sea", "unit": "user", "share": 1, "arms": arms}

@@ -16,13 +16,6 @@ from clmsite.prompts import services as prompts
 from clmsite.tenants import services
 
 ROLES = ["visitor", "viewer", "reviewer", "admin"]
-OWN_MODULES = ("clmsite.console", "clmsite.monitoring", "clmsite.tenants", "django.", "drf_")
-OWN_MODULES += ("clmsite.dashboard",)
-OWN_MODULES += ("clmsite.jobs", "clmsite.patterns", "clmsite.workers")
-OWN_MODULES += ("clmsite.costs", "clmsite.misses")
-OWN_MODULES += ("clmsite.prompts",)
-OWN_MODULES += ("clmsite.contexts",)
-OWN_MODULES += ("clmsite.experiments",)
 
 # The least role, and what that role gets for an empty body.
 ROUTES = [
@@ -37,6 +30,36 @@ ROUTES = [
     ("GET", "/api/reports/latest/", "viewer", 200),
     ("GET", "/api/objectives/", "viewer", 200),
     ("PATCH", "/api/objectives/batch/", "admin", 200),
+    ("GET", "/alerts/", "viewer", 200),
+    ("GET", "/alerts/999/", "viewer", 404),
+    ("POST", "/alerts/999/acknowledge/", "reviewer", 404),
+    ("POST", "/alerts/silences/new/", "reviewer", 200),
+    ("POST", "/alerts/silences/999/end/", "reviewer", 302),
+    ("GET", "/alerts/rules/", "viewer", 200),
+    ("POST", "/alerts/rules/new/?kind=penetration", "admin", 200),
+    ("POST", "/alerts/rules/999/delete/", "admin", 302),
+    ("GET", "/alerts/channels/", "admin", 200),
+    ("POST", "/alerts/channels/new/", "admin", 200),
+    ("POST", "/alerts/channels/999/test/", "admin", 404),
+    ("POST", "/alerts/channels/999/delete/", "admin", 302),
+    ("GET", "/api/alerts/", "viewer", 200),
+    ("GET", "/api/alerts/999/", "viewer", 404),
+    ("POST", "/api/alerts/999/acknowledge/", "reviewer", 404),
+    ("POST", "/api/alert-rules/", "admin", 400),
+    ("GET", "/api/alert-rules/999/", "viewer", 404),
+    ("POST", "/api/silences/", "reviewer", 400),
+    ("DELETE", "/api/silences/999/", "reviewer", 404),
+    ("GET", "/api/channels/", "admin", 200),
+    ("GET", "/api/channels/999/", "admin", 404),
+    ("POST", "/api/channels/999/test/", "admin", 404),
+    ("GET", "/api/deliveries/", "admin", 200),
+    ("GET", "/loadtests/", "viewer", 200),
+    ("POST", "/loadtests/new/", "admin", 200),
+    ("POST", "/loadtests/probe/", "reviewer", 200),
+    ("GET", "/loadtests/999/", "viewer", 404),
+    ("GET", "/loadtests/999/report/", "viewer", 404),
+    ("POST", "/api/loadtests/", "admin", 201),
+    ("GET", "/api/loadtests/999/", "viewer", 404),
     ("GET", "/password/", "viewer", 200),
     ("GET", "/requests/", "viewer", 200),
     ("GET", "/requests/chatcmpl-1/", "viewer", 200),
@@ -241,11 +264,10 @@ def test_a_route_admits_its_role_and_none_below(method, path, least, status, sig
             assert response.status_code == 403, role
 
 
-def test_the_table_has_every_route_of_these_apps():
+def test_the_table_has_every_route():
     paths = [re.sub(r"\{\w+\}", "1", route[1]).partition("?")[0] for route in ROUTES]
     listed = {resolve(path).func for path in paths}
-    views = views_of(get_resolver().url_patterns)
-    assert {view for view in views if view.__module__.startswith(OWN_MODULES)} == listed
+    assert set(views_of(get_resolver().url_patterns)) == listed
 
 
 @pytest.mark.parametrize(

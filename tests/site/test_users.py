@@ -72,7 +72,7 @@ def test_error_pages_explain_themselves(sign_in, monkeypatch):
     viewer = sign_in("viewer", raise_request_exception=False)
     assert "needs the admin role" in viewer.get("/keys/").text
     assert "Page not found" in viewer.get("/requests/none/").text
-    monkeypatch.setattr("clmsite.console.views.home.worker_statuses", lambda: 1 / 0)
+    monkeypatch.setattr("clmsite.dashboard.views.worker_statuses", lambda: 1 / 0)
     assert "Something went wrong" in viewer.get("/").text
 
 

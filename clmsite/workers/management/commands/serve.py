@@ -15,6 +15,7 @@ from clm_engine.protocol import EngineInfo
 from clmsite.datadir import start_up_lock
 from clmsite.tenants.bootstrap import FirstStart, first_start
 from clmsite.workers import options as flags
+from clmsite.workers.address import published
 
 
 class Command(BaseCommand):
@@ -37,8 +38,8 @@ class Command(BaseCommand):
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         engine = flags.engine_config(options)
         try:
-            with _listen(options["host"], options["port"]) as listener:
-                url = settings.CLM.public_origin or _url(listener)
+            with _listen(options["host"], options["port"]) as listener, published(listener) as own:
+                url = settings.CLM.public_origin or own
                 if settings.CLM.redis_url:
                     _refuse_engine_flags(options)
                     lines = [*_credentials(_first_start()), *_gateway_ready(url)]
@@ -77,12 +78,6 @@ def _listen(host: str, port: int) -> socket.socket:
                 "--port or CLM_PORT."
             ) from None
         raise CommandError(f"Cannot listen on {host}, port {port}: {error.strerror}") from None
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _credentials(made: FirstStart) -> list[str]:

@@ -1,0 +1,180 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema
+from rest_framework import mixins, serializers, viewsets
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.routers import BaseRouter
+
+from clmsite.alerts import kinds, outbox, selectors, services
+from clmsite.alerts.models import Alert, Channel, Delivery, Event, Rule, Silence
+from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.roles import IsAdmin, IsAdminOrReadOnly, IsReviewerOrReadOnly
+from clmsite.tenants.models import Tenant
+
+_WITHOUT_PUT = ["get", "post", "patch", "delete", "head", "options"]
+
+
+class _Strict(serializers.ModelSerializer[Any]):
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        refuse_unknown_fields(self)
+        return attrs
+
+    @property
+    def author(self) -> str:
+        return str(self.context["request"].user)
+
+
+class AlertEventSerializer(serializers.ModelSerializer[Event]):
+    class Meta:
+        model = Event
+        fields = ["step", "value", "author", "created"]
+
+
+class AlertSerializer(serializers.ModelSerializer[Alert]):
+    kind = serializers.CharField(source="rule.kind")
+    tenant = serializers.CharField(source="tenant.slug", allow_null=True)
+    summary = serializers.SerializerMethodField()
+    events = AlertEventSerializer(many=True)
+
+    class Meta:
+        model = Alert
+        fields = [
+            *("id", "rule", "kind", "tenant", "subject", "state", "severity", "summary", "value"),
+            *("baseline", "samples", "minutes", "evidence", "started", "changed"),
+            *("acknowledged_by", "events"),
+        ]
+
+    def get_summary(self, alert: Alert) -> str:
+        return kinds.summary(alert)
+
+
+class AlertRuleSerializer(_Strict):
+    tenant = serializers.SlugRelatedField(
+        "slug", queryset=Tenant.objects.all(), allow_null=True, required=False
+    )
+
+    class Meta:
+        model = Rule
+        fields = [
+            *("id", "kind", "name", "enabled", "tenant", "layer", "warning", "critical"),
+            *("baseline", "window_minutes", "pending_minutes", "min_samples", "checked", "judged"),
+        ]
+
+    def create(self, validated_data: dict[str, Any]) -> Rule:
+        return self.update(services.new_rule(validated_data["kind"]), validated_data)
+
+    def update(self, instance: Rule, validated_data: dict[str, Any]) -> Rule:
+        if validated_data.pop("kind", instance.kind) != instance.kind:
+            raise serializers.ValidationError({"kind": "Make a new rule instead."})
+        changes = {k: value for k, value in validated_data.items() if getattr(instance, k) != value}
+        return services.save_rule(instance, self.author, **changes)
+
+
+class SilenceSerializer(_Strict):
+    hours = serializers.FloatField(write_only=True)
+
+    class Meta:
+        model = Silence
+        fields = ["id", "rule", "subject", "hours", "until", "reason", "author"]
+        read_only_fields = ["until"]
+
+    def create(self, validated_data: dict[str, Any]) -> Silence:
+        return services.silence(self.author, **validated_data)
+
+
+class ChannelSerializer(_Strict):
+    class Meta:
+        model = Channel
+        fields = ["id", "name", "url", "shown_url", "least_severity", "enabled"]
+        extra_kwargs = {"url": {"write_only": True}}
+
+    def create(self, validated_data: dict[str, Any]) -> Channel:
+        return self.update(Channel(), validated_data)
+
+    def update(self, instance: Channel, validated_data: dict[str, Any]) -> Channel:
+        return services.save_channel(instance, **validated_data)
+
+
+class DeliverySerializer(serializers.ModelSerializer[Delivery]):
+    class Meta:
+        model = Delivery
+        fields = ["id", "channel", "alert", "title", "created", "due", "attempts", "sent", "error"]
+
+
+class AlertFilter(filters.FilterSet):  # type: ignore[misc]
+    tenant = filters.CharFilter("tenant__slug")
+    kind = filters.CharFilter("rule__kind")
+
+    class Meta:
+        model = Alert
+        fields = ["state"]
+
+
+class AlertViewSet(viewsets.ReadOnlyModelViewSet[Alert]):
+    """Open and resolved alerts, newest first."""
+
+    queryset = selectors.alerts().prefetch_related("events")
+    serializer_class = AlertSerializer
+    permission_classes = [IsReviewerOrReadOnly]
+    filterset_class = AlertFilter
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def acknowledge(self, request: Request, pk: str) -> Response:
+        alert = services.acknowledge(self.get_object(), str(request.user))
+        return Response(AlertSerializer(alert).data)
+
+
+class RuleViewSet(viewsets.ModelViewSet[Rule]):
+    """A new rule takes its kind's usual value for each setting that is left out."""
+
+    queryset = selectors.rules()
+    serializer_class = AlertRuleSerializer
+    permission_classes = [IsAdminOrReadOnly]
+    http_method_names = _WITHOUT_PUT
+
+
+class SilenceViewSet(
+    mixins.CreateModelMixin, mixins.DestroyModelMixin, viewsets.ReadOnlyModelViewSet[Silence]
+):
+    """The silences in force."""
+
+    serializer_class = SilenceSerializer
+    permission_classes = [IsReviewerOrReadOnly]
+
+    def get_queryset(self) -> QuerySet[Silence]:
+        return selectors.silences()
+
+
+class ChannelViewSet(viewsets.ModelViewSet[Channel]):
+    queryset = Channel.objects.all()
+    serializer_class = ChannelSerializer
+    permission_classes = [IsAdmin]
+    http_method_names = _WITHOUT_PUT
+
+    @extend_schema(request=None, responses=DeliverySerializer)
+    @action(detail=True, methods=["post"])
+    def test(self, request: Request, pk: str) -> Response:
+        """Send a message now. `sent` is null if that failed."""
+        delivery = outbox.send_test(self.get_object(), str(request.user))
+        return Response(DeliverySerializer(delivery).data)
+
+
+class DeliveryViewSet(mixins.ListModelMixin, viewsets.GenericViewSet[Delivery]):
+    """The outbox, newest first."""
+
+    queryset = selectors.deliveries()
+    serializer_class = DeliverySerializer
+    permission_classes = [IsAdmin]
+
+
+def register(api: BaseRouter) -> None:
+    api.register("alerts", AlertViewSet, basename="alert")
+    api.register("alert-rules", RuleViewSet, basename="alert-rule")
+    api.register("silences", SilenceViewSet, basename="silence")
+    api.register("channels", ChannelViewSet, basename="channel")
+    api.register("deliveries", DeliveryViewSet, basename="delivery")

@@ -1,0 +1,98 @@
+"""What an operator is told about each kind of rule, and its settings when new."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.utils.translation import gettext_lazy as _
+from django_stubs_ext import StrPromise
+
+from clmsite.alerts.models import Alert, Kind
+from clmsite.dashboard.panels import Unit
+from clmsite.dashboard.units import show
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    limit: StrPromise
+    """What the warning and the critical limit measure."""
+    sentence: StrPromise
+    unit: Unit
+    defaults: dict[str, Any]
+    """Its keys are the settings that apply, beside `COMMON`."""
+    baseline: StrPromise | str = ""
+
+
+COMMON = ("name", "enabled")
+
+
+def _windowed(warning: float, critical: float, **settings: Any) -> dict[str, Any]:
+    limits = {"tenant": None, "warning": warning, "critical": critical}
+    return limits | {"window_minutes": 5, "pending_minutes": 2, "min_samples": 100} | settings
+
+
+_DRIFTED = _("{value} against a baseline of {baseline}, over {minutes} minutes.")
+_IN_PERCENT = _("In percent. Empty to learn it from this time of day in the past week.")
+_FALL = _("A fall from the baseline, in percent of it.")
+_LATENCY = Description(
+    limit=_("How far the P99 is over its objective, in percent."),
+    sentence=_("{value} against an objective of {baseline}, over {minutes} minutes."),
+    unit="ms",
+    defaults=_windowed(0, 100),
+)
+
+KINDS: dict[str, Description] = {
+    Kind.COMPRESSION: Description(
+        limit=_("A change from the baseline either way, in percent of it."),
+        baseline=_("A ratio. Empty to learn it from this time of day in the past week."),
+        sentence=_DRIFTED,
+        unit="ratio",
+        defaults=_windowed(5, 15, baseline=None),
+    ),
+    Kind.HIT_RATE: Description(
+        limit=_FALL,
+        baseline=_IN_PERCENT,
+        sentence=_DRIFTED,
+        unit="share",
+        defaults=_windowed(5, 25, baseline=None),
+    ),
+    Kind.FIRST_TOKEN: _LATENCY,
+    Kind.TOTAL: _LATENCY,
+    Kind.ACCEPTANCE: Description(
+        limit=_FALL,
+        baseline=_IN_PERCENT,
+        sentence=_DRIFTED,
+        unit="share",
+        defaults=_windowed(20, 50, baseline=None, min_samples=1000),
+    ),
+    Kind.VERIFIER: Description(
+        limit=_("The share of splices that the verifier refuses, in percent."),
+        sentence=_("{value} against a limit of {baseline}, over {minutes} minutes."),
+        unit="share",
+        defaults=_windowed(5, 20),
+    ),
+    Kind.PENETRATION: Description(
+        limit=_("A rise over the baseline, in percentage points."),
+        baseline=_IN_PERCENT,
+        sentence=_DRIFTED,
+        unit="share",
+        defaults=_windowed(15, 40, baseline=None, layer=""),
+    ),
+    Kind.PHRASES: Description(
+        limit=_("The number of phrases in the review queue."),
+        sentence=_("Phrases in the review queue: {value}."),
+        unit="count",
+        defaults={"tenant": None, "warning": 0, "pending_minutes": 0},
+    ),
+    Kind.WORKER: Description(
+        limit=_("A warning for a worker that is down, and critical when none is left."),
+        sentence=_("Workers left: {value}."),
+        unit="count",
+        defaults={"pending_minutes": 1},
+    ),
+}
+
+
+def summary(alert: Alert) -> str:
+    kind = KINDS[alert.rule.kind]
+    value, baseline = show(alert.value, kind.unit), show(alert.baseline, kind.unit)
+    return kind.sentence.format(value=value, baseline=baseline, minutes=alert.minutes)

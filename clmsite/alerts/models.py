@@ -1,0 +1,209 @@
+import math
+
+from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from clmsite.rollups.measures import LAYERS
+from clmsite.tenants.models import Tenant
+
+
+class Kind(models.TextChoices):
+    COMPRESSION = "compression", _("Compression drift")
+    HIT_RATE = "hit_rate", _("Hit rate drop")
+    FIRST_TOKEN = "first_token", _("First token P99 over objective")
+    TOTAL = "total", _("Total time P99 over objective")
+    ACCEPTANCE = "acceptance", _("Falling draft acceptance")
+    VERIFIER = "verifier", _("Verifier rejections")
+    PENETRATION = "penetration", _("Rising penetration")
+    PHRASES = "phrases", _("Phrases await review")
+    WORKER = "worker", _("Worker down")
+
+
+class Severity(models.IntegerChoices):
+    NOTICE = 1, _("Notice")
+    WARNING = 2, _("Warning")
+    CRITICAL = 3, _("Critical")
+
+
+class State(models.TextChoices):
+    PENDING = "pending", _("Pending")
+    FIRING = "firing", _("Firing")
+    NO_DATA = "no_data", _("No data")
+    RESOLVED = "resolved", _("Resolved")
+
+
+class Rule(models.Model):
+    kind = models.CharField(_("Watches"), max_length=32, choices=Kind)
+    name = models.CharField(_("Name"), max_length=100, blank=True)
+    enabled = models.BooleanField(_("Enabled"), default=True)
+    tenant = models.ForeignKey(
+        Tenant,
+        verbose_name=_("Tenant"),
+        null=True,
+        blank=True,
+        on_delete=models.CASCADE,
+        related_name="+",
+    )
+    layer = models.CharField(
+        _("Layer"), max_length=8, blank=True, choices=[(name, name) for name in LAYERS]
+    )
+    warning = models.FloatField(_("Warn above"), default=0, validators=[MinValueValidator(0)])
+    critical = models.FloatField(_("Critical above"), null=True, blank=True)
+    baseline = models.FloatField(
+        _("Baseline"), null=True, blank=True, validators=[MinValueValidator(0)]
+    )
+    window_minutes = models.PositiveSmallIntegerField(
+        _("Window, minutes"), default=5, validators=[MinValueValidator(1), MaxValueValidator(120)]
+    )
+    pending_minutes = models.PositiveSmallIntegerField(
+        _("Pending, minutes"), default=2, validators=[MaxValueValidator(1440)]
+    )
+    min_samples = models.PositiveIntegerField(
+        _("Least samples"), default=100, validators=[MinValueValidator(1), MaxValueValidator(10**9)]
+    )
+
+    # A gateway claims a check by moving this on.
+    checked = models.DateTimeField(null=True, editable=False)
+    # How many tenants, templates, layers or workers had enough data at that check.
+    judged = models.PositiveIntegerField(default=0, editable=False)
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return self.name or str(self.get_kind_display())
+
+    def clean(self) -> None:
+        for name in ("warning", "critical", "baseline"):
+            if not math.isfinite(getattr(self, name) or 0):
+                raise ValidationError({name: _("Enter a number.")})
+        if self.critical is not None and self.critical < (self.warning or 0):
+            raise ValidationError({"critical": _("This cannot be below the warning.")})
+
+
+class Alert(models.Model):
+    """One episode of one rule, about one subject."""
+
+    rule = models.ForeignKey(Rule, on_delete=models.CASCADE, related_name="alerts")
+    tenant = models.ForeignKey(Tenant, null=True, on_delete=models.CASCADE, related_name="+")
+    subject = models.TextField(help_text="Such as a tenant, `tenant / template` or a worker.")
+    state = models.CharField(max_length=16, choices=State, db_index=True)
+    severity = models.PositiveSmallIntegerField(choices=Severity, help_text="The worst so far.")
+
+    # The latest breach.
+    value = models.FloatField(null=True)
+    baseline = models.FloatField(null=True, help_text="Or the objective or ceiling.")
+    samples = models.PositiveBigIntegerField(default=0)
+    minutes = models.PositiveIntegerField(default=0, help_text="That the samples span.")
+    evidence = models.TextField(help_text="The path of a console page.")
+
+    started = models.DateTimeField(default=timezone.now)
+    changed = models.DateTimeField(default=timezone.now, help_text="When its state last changed.")
+    notified = models.DateTimeField(null=True)
+    acknowledged_by = models.CharField(max_length=150, blank=True)
+
+    class Meta:
+        ordering = ["-id"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["rule", "subject"],
+                condition=~models.Q(state="resolved"),
+                name="one_open_alert",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.rule}: {self.subject}" if self.subject else str(self.rule)
+
+    def get_absolute_url(self) -> str:
+        return reverse("alerts:detail", args=[self.pk])
+
+    @property
+    def has_fired(self) -> bool:
+        """And is still open."""
+        return self.state in (State.FIRING, State.NO_DATA)
+
+
+class Step(models.TextChoices):
+    FIRING = "firing", _("Firing")
+    NO_DATA = "no_data", _("No data")
+    RESOLVED = "resolved", _("Resolved")
+    WORSE = "worse", _("Got worse")
+    ACKNOWLEDGED = "acknowledged", _("Acknowledged")
+    SILENCED = "silenced", _("Silenced")
+
+
+class Event(models.Model):
+    alert = models.ForeignKey(Alert, on_delete=models.CASCADE, related_name="events")
+    step = models.CharField(max_length=16, choices=Step)
+    value = models.FloatField(null=True)
+    author = models.CharField(max_length=150, blank=True)
+    created = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return self.step
+
+
+class Silence(models.Model):
+    """Holds notifications back. Alerts go on, and are announced if they outlast it."""
+
+    rule = models.ForeignKey(
+        Rule, null=True, blank=True, on_delete=models.CASCADE, help_text="Null for all."
+    )
+    subject = models.TextField(blank=True, max_length=1000, help_text="Empty for all.")
+    until = models.DateTimeField()
+    reason = models.CharField(max_length=200, blank=True)
+    author = models.CharField(max_length=150, editable=False)
+
+    class Meta:
+        ordering = ["until"]
+
+    def __str__(self) -> str:
+        return f"Until {self.until}"
+
+    def covers(self, alert: Alert) -> bool:
+        return self.rule_id in (None, alert.rule_id) and self.subject in ("", alert.subject)
+
+
+class Channel(models.Model):
+    name = models.CharField(_("Name"), max_length=100, unique=True)
+    url = models.CharField(_("Apprise URL"), max_length=4000)
+    shown_url = models.TextField(editable=False, help_text="Without its secrets.")
+    least_severity = models.PositiveSmallIntegerField(
+        _("Least severity"), choices=Severity, default=Severity.NOTICE
+    )
+    enabled = models.BooleanField(_("Enabled"), default=True)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Delivery(models.Model):
+    """The outbox. A row is written in the transaction that changes its alert."""
+
+    channel = models.ForeignKey(Channel, on_delete=models.CASCADE, related_name="deliveries")
+    alert = models.ForeignKey(Alert, null=True, on_delete=models.CASCADE, related_name="deliveries")
+    title = models.TextField()
+    body = models.TextField()
+    tone = models.CharField(max_length=16, help_text="Apprise's type of notification.")
+    created = models.DateTimeField(default=timezone.now)
+    due = models.DateTimeField(null=True, db_index=True, help_text="Null once sent or given up.")
+    attempts = models.PositiveSmallIntegerField(default=0)
+    sent = models.DateTimeField(null=True)
+    error = models.TextField(blank=True)
+
+    class Meta:
+        ordering = ["-id"]
+
+    def __str__(self) -> str:
+        return self.title

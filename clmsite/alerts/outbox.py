@@ -1,0 +1,104 @@
+"""Notifications wait in the database until Apprise has delivered them."""
+
+import logging
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+from django.core.exceptions import ValidationError
+from django.utils import timezone, translation
+from django.utils.translation import gettext as _
+
+from clmsite.alerts import kinds, selectors
+from clmsite.alerts.models import Alert, Channel, Delivery, Severity
+from clmsite.workers.address import console_origin
+
+if TYPE_CHECKING:
+    from apprise import NotifyBase
+
+MOST_ATTEMPTS = 30
+FIRST_PAUSE, LONGEST_PAUSE = timedelta(seconds=30), timedelta(hours=1)
+SEND_SECONDS = 20
+"""Under the first pause, after which another gateway may try."""
+
+_TONES = {Severity.NOTICE: "info", Severity.WARNING: "warning", Severity.CRITICAL: "failure"}
+
+
+@translation.override("en")
+def announce(alert: Alert, now: datetime) -> None:
+    origin, severity = console_origin(), Severity(alert.severity)
+    body = (
+        f"{kinds.summary(alert)}\nEvidence: {origin}{alert.evidence}\n"
+        f"Acknowledge or silence: {origin}{alert.get_absolute_url()}"
+    )
+    title = f"CLM {severity.label.lower()}: {alert}"
+    for channel in Channel.objects.filter(enabled=True, least_severity__lte=severity):
+        channel.deliveries.create(
+            alert=alert, title=title, body=body, tone=_TONES[severity], due=now
+        )
+
+
+@translation.override("en")
+def announce_end(alert: Alert, now: datetime) -> None:
+    """To those who were told of it."""
+    if alert.severity == Severity.NOTICE:
+        return
+    title, body = f"CLM resolved: {alert}", f"{console_origin()}{alert.get_absolute_url()}"
+    for channel in Channel.objects.filter(enabled=True, deliveries__alert=alert).distinct():
+        channel.deliveries.create(alert=alert, title=title, body=body, tone="success", due=now)
+
+
+def deliver(now: datetime | None = None) -> None:
+    """At least once, and in order on each channel: a resolution never overtakes its alert."""
+    for channel in Channel.objects.filter(enabled=True, deliveries__due__isnull=False).distinct():
+        while delivery := _claim(channel, now or timezone.now()):
+            _send(delivery)
+
+
+def send_test(channel: Channel, author: str) -> Delivery:
+    """At once, and only once."""
+    body = f"{author} asked for this test at {console_origin()}."
+    delivery = channel.deliveries.create(title="CLM test", body=body, tone="info", attempts=1)
+    _send(delivery)
+    return delivery
+
+
+def service_at(url: str) -> "NotifyBase":
+    from apprise import Apprise  # It takes a while, and many servers have no channel.
+
+    if not (service := Apprise.instantiate(url)):
+        raise ValidationError(
+            {"url": _("Apprise does not know this URL. For a webhook, use json:// or jsons://.")}
+        )
+    return service
+
+
+def _claim(channel: Channel, now: datetime) -> Delivery | None:
+    """The next attempt is booked before this one, so a crash only delays it."""
+    first = selectors.waiting(channel).first()
+    if first is None or first.due is None or first.due > now:
+        return None
+    unclaimed = Delivery.objects.filter(pk=first.pk, attempts=first.attempts)
+    pause = min(FIRST_PAUSE * 2**first.attempts, LONGEST_PAUSE)
+    first.attempts += 1
+    first.due = now + pause if first.attempts < MOST_ATTEMPTS else None
+    return first if unclaimed.update(attempts=first.attempts, due=first.due) else None
+
+
+def _send(delivery: Delivery) -> None:
+    from apprise import Apprise
+
+    with Apprise(delivery.channel.url).notify(
+        delivery.body,
+        delivery.title,
+        delivery.tone,
+        body_format="text",  # So that Apprise escapes it for services that take HTML or Markdown.
+        timeout=SEND_SECONDS,
+        log_level=logging.WARNING,
+    ) as result:
+        if result:
+            delivery.sent, delivery.due, delivery.error = timezone.now(), None, ""
+        else:
+            said = " ".join(entry.message for entry in result.logs())
+            delivery.error = said[:500] or result.status.name.capitalize()
+    outcome = {name: getattr(delivery, name) for name in ("sent", "due", "error")}
+    Delivery.objects.filter(pk=delivery.pk).update(**outcome)

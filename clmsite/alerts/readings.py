@@ -1,0 +1,207 @@
+"""What each kind of rule sees now: one reading for each of its subjects."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+from django.db.models import Count
+from django.urls import reverse
+
+from clmsite.alerts import judging
+from clmsite.alerts.judging import WIDENINGS, Direction, Level, Limits, Tally, Verdict
+from clmsite.alerts.models import Kind, Rule
+from clmsite.dashboard.selection import iso, page_url
+from clmsite.dashboard.selectors import objectives
+from clmsite.monitoring.fields import NO_TEMPLATE
+from clmsite.patterns.models import Pattern, Status
+from clmsite.rollups.histogram import Histogram
+from clmsite.rollups.measures import LAYERS, Traffic
+from clmsite.rollups.models import HOUR, QUARTER, floor
+from clmsite.rollups.selectors import Edges, Group, Label, Rollups, Scope, past_minutes
+from clmsite.tenants.models import LOAD_TEST_SLUG
+from clmsite.workers.selectors import worker_statuses
+
+USUAL_DAYS = 7
+WHOLE_FLEET = ""
+
+Tallies = Callable[[Edges], dict[Group, list[Tally]]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    subject: str
+    verdict: Verdict
+    evidence: str
+    tenant: str | None = None
+    minutes: int = 0
+
+
+def read(rule: Rule, now: datetime) -> list[Reading]:
+    readings = _READERS[Kind(rule.kind)](_Check(rule, now))
+    # Load tests are meant to be slow and cold.
+    return [each for each in readings if rule.tenant or each.tenant != LOAD_TEST_SLUG]
+
+
+@dataclass(frozen=True)
+class _Check:
+    rule: Rule
+    now: datetime
+
+    @cached_property
+    def rollups(self) -> Rollups:
+        return Rollups(Scope(tenant=self.rule.tenant.slug if self.rule.tenant else None))
+
+    @cached_property
+    def limits(self) -> Limits:
+        rule = self.rule
+        baseline_unit = 1 if rule.kind == Kind.COMPRESSION else 100
+        return Limits(
+            warning=rule.warning / 100,
+            critical=None if rule.critical is None else rule.critical / 100,
+            min_samples=rule.min_samples,
+            baseline=None if rule.baseline is None else rule.baseline / baseline_unit,
+        )
+
+    def windows(self, extra_minutes: int = 0) -> Edges:
+        length = self.rule.window_minutes + extra_minutes
+        return past_minutes(WIDENINGS[-1] * length, length, self.now)
+
+    def traffic(self, tally: Callable[[Traffic], tuple[int, int, int]], *by: Label) -> Tallies:
+        return lambda edges: {
+            group: [Tally(*tally(span)) for span in spans]
+            for group, spans in self.rollups.traffic_by(edges, "tenant", *by).items()
+        }
+
+    def drifts(self, tallies: Tallies, direction: Direction) -> Iterator[tuple[Group, Verdict]]:
+        if not (recent := tallies(self.windows())):
+            return
+        end = floor(self.now - timedelta(minutes=3 * self.rule.window_minutes), QUARTER)
+        day = tallies([end - timedelta(minutes=15 * back) for back in range(96, -1, -1)])
+        # The three hours around this one on each earlier day, and the gaps between them.
+        hour, days = floor(self.now, HOUR), range(USUAL_DAYS, 0, -1)
+        week = tallies([hour + timedelta(days=-day, hours=at) for day in days for at in (-1, 2)])
+        for group, spans in recent.items():
+            usual = Tally.sum(week.get(group, [])[::2])
+            yield (
+                group,
+                judging.judge_drift(self.limits, direction, spans, day.get(group, []), usual),
+            )
+
+    def reading(
+        self, group: Group, verdict: Verdict, page: str, extra_minutes: int = 0, **query: Any
+    ) -> Reading:
+        minutes = verdict.windows * (self.rule.window_minutes + extra_minutes)
+        # Some time before it too, so that the chart shows the change.
+        after = iso(self.now - timedelta(minutes=minutes + 45))
+        chosen = {name: str(value) for name, value in query.items()}
+        evidence = page_url(page, {"tenant": group[0], "after": after, **chosen})
+        return Reading(" / ".join(filter(None, group)), verdict, evidence, group[0], minutes)
+
+
+def _compression(check: _Check) -> Iterator[Reading]:
+    tallies = check.traffic(lambda t: (t.submitted_tokens, t.prompt_tokens, t.admitted), "template")
+    for group, verdict in check.drifts(tallies, "either"):
+        band: dict[str, Any] = {
+            "baseline": f"{verdict.baseline or 1:.4g}",
+            "tolerance": check.rule.warning,
+        }
+        yield check.reading(group, verdict, "compression", template=group[1] or NO_TEMPLATE, **band)
+
+
+def _hit_rate(check: _Check) -> Iterator[Reading]:
+    tallies = check.traffic(lambda t: (t.cached_tokens, t.prompt_tokens, t.admitted))
+    for group, verdict in check.drifts(tallies, "fall"):
+        reading = check.reading(group, verdict, "layers")
+        causes = reverse("misses:causes", query={"tenant": group[0], "period": "hour"})
+        yield replace(reading, evidence=causes)
+
+
+def _acceptance(check: _Check) -> Iterator[Reading]:
+    tallies = check.traffic(lambda t: (t.accepted_tokens, t.drafted_tokens, t.drafted_tokens))
+    for group, verdict in check.drifts(tallies, "fall"):
+        yield check.reading(group, verdict, "overview")
+
+
+def _verifier(check: _Check) -> Iterator[Reading]:
+    tallies = check.traffic(lambda t: (t.verifier_rejections, t.verifier_checks, t.verifier_checks))
+    for group, spans in tallies(check.windows()).items():
+        yield check.reading(group, judging.judge_ceiling(check.limits, spans), "reports")
+
+
+def _penetration(check: _Check) -> Iterator[Reading]:
+    def tallies(edges: Edges) -> dict[Group, list[Tally]]:
+        found: dict[Group, list[Tally]] = {}
+        for (tenant,), spans in check.rollups.layers_by(edges, "tenant").items():
+            for layer in [check.rule.layer] if check.rule.layer else LAYERS:
+                passages = (span.passage(layer) for span in spans)
+                found[tenant, layer] = [Tally(p.misses, p.reached, p.reached) for p in passages]
+        return found
+
+    for group, verdict in check.drifts(tallies, "points"):
+        yield check.reading(group, verdict, "layers")
+
+
+def _latency(check: _Check) -> Iterator[Reading]:
+    measure, tenants = check.rule.kind, check.rollups.known("tenant")
+    for priority, objective in objectives().items():
+        limit = objective.limit_ms(measure)
+        # A request counts in the minute when it arrived, which for a slow one is long past.
+        extra = min(limit // 60_000, 120)
+        groups = [(tenant, priority) for tenant in tenants]
+        edges = check.windows(extra)
+        found = check.rollups.durations_by(measure, edges, "tenant", "priority", only=groups)
+        for group, spans in found.items():
+            verdict = _judge_p99(check.limits, spans, limit)
+            yield check.reading(group, verdict, "heatmaps", extra, measure=measure)
+
+
+def _judge_p99(limits: Limits, spans: Sequence[Histogram], objective_ms: float) -> Verdict:
+    """The P99 is over a time when more than 1% of the requests are."""
+
+    def slower_than(excess: float) -> Verdict:
+        ms = objective_ms * (1 + excess)
+        tallies = [Tally(span.count_above(ms), span.count, span.count) for span in spans]
+        return judging.judge_ceiling(Limits(warning=0.01, min_samples=limits.min_samples), tallies)
+
+    verdict = slower_than(limits.warning)
+    if limits.critical is not None and slower_than(limits.critical).level is Level.WARNING:
+        verdict = replace(verdict, level=Level.CRITICAL)
+    p99 = sum(spans[-verdict.windows :], Histogram()).percentile(99)
+    return replace(verdict, value=p99, baseline=objective_ms)
+
+
+def _phrases(check: _Check) -> Iterator[Reading]:
+    rule, waiting = check.rule, Pattern.objects.filter(status=Status.CANDIDATE).order_by()
+    waiting = waiting.filter(tenant=rule.tenant) if rule.tenant else waiting
+    for tenant, count in waiting.values_list("tenant__slug").annotate(Count("pk")):
+        level = Level.WARNING if count > rule.warning else Level.CLEAR
+        yield Reading(
+            tenant, Verdict(level, count), reverse("patterns:list", args=[tenant]), tenant
+        )
+
+
+def _workers(check: _Check) -> Iterator[Reading]:
+    workers, page = worker_statuses(), reverse("workers:list")
+    ready = sum(worker.state in ("ready", "starting") for worker in workers)
+    down = [worker for worker in workers if worker.state in ("restarting", "lost")]
+    for worker in workers:
+        level = (Level.WARNING if ready else Level.CRITICAL) if worker in down else Level.CLEAR
+        yield Reading(worker.name, Verdict(level, ready), page)
+    yield Reading(
+        WHOLE_FLEET, Verdict(Level.CLEAR if ready or down else Level.CRITICAL, ready), page
+    )
+
+
+_READERS: dict[Kind, Callable[[_Check], Iterator[Reading]]] = {
+    Kind.COMPRESSION: _compression,
+    Kind.HIT_RATE: _hit_rate,
+    Kind.FIRST_TOKEN: _latency,
+    Kind.TOTAL: _latency,
+    Kind.ACCEPTANCE: _acceptance,
+    Kind.VERIFIER: _verifier,
+    Kind.PENETRATION: _penetration,
+    Kind.PHRASES: _phrases,
+    Kind.WORKER: _workers,
+}

@@ -1,0 +1,49 @@
+from datetime import datetime
+
+from django.db.models import Count, Q, QuerySet
+from django.utils import timezone
+
+from clmsite.alerts.models import Alert, Channel, Delivery, Rule, Silence, State
+
+
+def rules() -> QuerySet[Rule]:
+    return Rule.objects.select_related("tenant")
+
+
+def rules_with_counts() -> QuerySet[Rule]:
+    counts = {
+        state.value: Count("alerts", filter=Q(alerts__state=state))
+        for state in (State.FIRING, State.PENDING)
+    }
+    return rules().annotate(**counts).order_by("pk")
+
+
+def alerts() -> QuerySet[Alert]:
+    return Alert.objects.select_related("rule", "tenant")
+
+
+def open_alerts() -> QuerySet[Alert]:
+    """Those that fire come first, and among them the worst."""
+    return alerts().exclude(state=State.RESOLVED).order_by("state", "-severity", "-id")
+
+
+def firing(tenant: str | None = None) -> QuerySet[Alert]:
+    """A worker's alerts concern every tenant."""
+    found = open_alerts().filter(state=State.FIRING)
+    return found.filter(Q(tenant=None) | Q(tenant__slug=tenant)) if tenant else found
+
+
+def history() -> QuerySet[Alert]:
+    return alerts().filter(state=State.RESOLVED).order_by("-changed")
+
+
+def silences(now: datetime | None = None) -> QuerySet[Silence]:
+    return Silence.objects.filter(until__gt=now or timezone.now()).select_related("rule")
+
+
+def deliveries() -> QuerySet[Delivery]:
+    return Delivery.objects.select_related("channel")
+
+
+def waiting(channel: Channel) -> QuerySet[Delivery]:
+    return channel.deliveries.exclude(due=None).order_by("pk")

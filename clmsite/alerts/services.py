@@ -1,0 +1,105 @@
+"""What operators do to rules, alerts, silences and channels."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from clmsite.alerts import outbox
+from clmsite.alerts.kinds import COMMON, KINDS
+from clmsite.alerts.models import Alert, Channel, Kind, Rule, Silence, State, Step
+
+MOST_RULES = 200
+LONGEST_SILENCE_HOURS = 24 * 90
+_SHARES = (Kind.HIT_RATE, Kind.ACCEPTANCE, Kind.VERIFIER, Kind.PENETRATION)
+
+
+def new_rule(kind: str) -> Rule:
+    """Unsaved, with the kind's usual settings."""
+    return Rule(kind=kind, **KINDS[kind].defaults)
+
+
+@transaction.atomic
+def save_rule(rule: Rule, author: str, **settings: Any) -> Rule:
+    if misplaced := settings.keys() - {*COMMON, *KINDS[rule.kind].defaults}:
+        message = _("This kind of rule has no such setting.")
+        raise ValidationError(dict.fromkeys(misplaced, message))
+    if rule.pk is None and Rule.objects.count() >= MOST_RULES:
+        raise ValidationError(_("There can be %(count)s rules at most.") % {"count": MOST_RULES})
+    for name, value in settings.items():
+        setattr(rule, name, value)
+    rule.checked, rule.judged = None, 0
+    rule.full_clean(exclude=["checked"])
+    for name in ("warning", "critical", "baseline"):
+        if rule.kind in _SHARES and (getattr(rule, name) or 0) > 100:
+            raise ValidationError({name: _("A share is at most 100%.")})
+    if rule.baseline == 0 and rule.kind != Kind.PENETRATION:
+        raise ValidationError({"baseline": _("The baseline must be above 0.")})
+    rule.save()
+    alerts = rule.alerts.exclude(state=State.RESOLVED)
+    if not rule.enabled:
+        _close(list(alerts), author)
+    elif rule.tenant:
+        _close(list(alerts.exclude(tenant=rule.tenant)), author)
+    return rule
+
+
+def _close(alerts: list[Alert], author: str) -> None:
+    for alert in alerts:
+        if not alert.has_fired:
+            alert.delete()
+            continue
+        alert.state, alert.changed = State.RESOLVED, timezone.now()
+        alert.save()
+        alert.events.create(step=Step.RESOLVED, author=author)
+        outbox.announce_end(alert, alert.changed)
+
+
+@transaction.atomic
+def acknowledge(alert: Alert, author: str) -> Alert:
+    """It stops the reminders, until the alert gets worse."""
+    fired = Alert.objects.filter(pk=alert.pk, state__in=(State.FIRING, State.NO_DATA))
+    if not fired.exists():
+        raise ValidationError(_("This alert is not firing."))
+    if fired.filter(acknowledged_by="").update(acknowledged_by=author):
+        alert.events.create(step=Step.ACKNOWLEDGED, author=author)
+    alert.refresh_from_db()
+    return alert
+
+
+@transaction.atomic
+def silence(
+    author: str, hours: float, rule: Rule | None = None, subject: str = "", reason: str = ""
+) -> Silence:
+    if not 0 < hours <= LONGEST_SILENCE_HOURS:
+        raise ValidationError(
+            {"hours": _("A silence lasts more than 0 hours, and at most 90 days.")}
+        )
+    until = timezone.now() + timedelta(hours=hours)
+    made = Silence(rule=rule, subject=subject, until=until, reason=reason, author=author)
+    made.full_clean()
+    made.save()
+    for alert in filter(made.covers, Alert.objects.exclude(state=State.RESOLVED)):
+        alert.events.create(step=Step.SILENCED, author=author)
+    return made
+
+
+@transaction.atomic
+def save_channel(channel: Channel, **settings: Any) -> Channel:
+    for name, value in settings.items():
+        setattr(channel, name, value)
+    channel.full_clean(exclude=["shown_url"])
+    # Apprise hides passwords, but not a webhook's secret path or headers.
+    service: Any = outbox.service_at(channel.url)
+    channel.shown_url = "/".join(service.url(privacy=True).partition("?")[0].split("/")[:3])
+    is_new = channel.pk is None
+    channel.save()
+    now = timezone.now()
+    channel.deliveries.exclude(due=None).update(due=now if channel.enabled else None)
+    if is_new and channel.enabled and Channel.objects.count() == 1:
+        # Nobody has heard of these yet.
+        Alert.objects.filter(state=State.FIRING).update(notified=None)
+    return channel

@@ -1,0 +1,138 @@
+from collections.abc import Callable
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.core.exceptions import ValidationError
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils.translation import gettext as _
+from django.views.decorators.http import require_POST
+
+from clmsite.alerts import outbox, selectors, services
+from clmsite.alerts.forms import ChannelForm, RuleForm, SilenceForm
+from clmsite.alerts.kinds import KINDS
+from clmsite.alerts.models import Channel, Kind, Rule, Silence
+from clmsite.console.pages import paginate, posted, saved
+from clmsite.console.roles import admin_required, reviewer_required, viewer_required
+
+
+@viewer_required
+def alert_list(request: HttpRequest) -> HttpResponse:
+    context = {
+        "alerts": selectors.open_alerts(),
+        "silences": selectors.silences(),
+        "page": paginate(request, selectors.history()),
+        "has_channel": Channel.objects.filter(enabled=True).exists(),
+    }
+    return render(request, "alerts/list.html", context)
+
+
+@viewer_required
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    alert = get_object_or_404(selectors.alerts(), pk=pk)
+    context = {
+        "alert": alert,
+        "kind": KINDS[alert.rule.kind],
+        "silences": [each for each in selectors.silences() if each.covers(alert)],
+        "deliveries": selectors.deliveries().filter(alert=alert)[:50],
+    }
+    return render(request, "alerts/detail.html", context)
+
+
+@reviewer_required
+@require_POST
+def acknowledge(request: HttpRequest, pk: int) -> HttpResponse:
+    alert = get_object_or_404(selectors.alerts(), pk=pk)
+    try:
+        services.acknowledge(alert, str(request.user))
+    except ValidationError as error:
+        messages.error(request, " ".join(error.messages))
+    return redirect(alert)
+
+
+@reviewer_required
+def new_silence(request: HttpRequest) -> HttpResponse:
+    form = SilenceForm(posted(request), initial=request.GET.dict())
+
+    def save(**given: Any) -> None:
+        services.silence(str(request.user), **given)
+
+    return _form_page(request, form, save, _("Silence"), "alerts:list")
+
+
+@reviewer_required
+@require_POST
+def end_silence(request: HttpRequest, pk: int) -> HttpResponse:
+    Silence.objects.filter(pk=pk).delete()
+    return redirect("alerts:list")
+
+
+@viewer_required
+def rule_list(request: HttpRequest) -> HttpResponse:
+    rules = [(rule, KINDS[rule.kind]) for rule in selectors.rules_with_counts()]
+    return render(request, "alerts/rules.html", {"rules": rules, "kinds": Kind.choices})
+
+
+@admin_required
+def edit_rule(request: HttpRequest, pk: int | None = None) -> HttpResponse:
+    if pk is None and request.GET.get("kind") not in KINDS:
+        raise Http404
+    rule = services.new_rule(request.GET["kind"]) if pk is None else get_object_or_404(Rule, pk=pk)
+
+    def save(**given: Any) -> None:
+        services.save_rule(rule, str(request.user), **given)
+
+    form = RuleForm(posted(request), rule)
+    return _form_page(request, form, save, rule.get_kind_display(), "alerts:rules")
+
+
+@admin_required
+@require_POST
+def delete_rule(request: HttpRequest, pk: int) -> HttpResponse:
+    Rule.objects.filter(pk=pk).delete()
+    return redirect("alerts:rules")
+
+
+@admin_required
+def channel_list(request: HttpRequest) -> HttpResponse:
+    context = {"channels": Channel.objects.all(), "page": paginate(request, selectors.deliveries())}
+    return render(request, "alerts/channels.html", context)
+
+
+@admin_required
+def edit_channel(request: HttpRequest, pk: int | None = None) -> HttpResponse:
+    channel = Channel() if pk is None else get_object_or_404(Channel, pk=pk)
+    title = channel.name or _("New channel")
+
+    def save(**given: Any) -> None:
+        services.save_channel(channel, **given)
+
+    form = ChannelForm(posted(request), channel)
+    return _form_page(request, form, save, title, "alerts:channels")
+
+
+@admin_required
+@require_POST
+def test_channel(request: HttpRequest, pk: int) -> HttpResponse:
+    delivery = outbox.send_test(get_object_or_404(Channel, pk=pk), str(request.user))
+    if delivery.sent:
+        messages.success(request, _("The test message was delivered."))
+    else:
+        messages.error(request, _("The test failed: %(error)s") % {"error": delivery.error})
+    return redirect("alerts:channels")
+
+
+@admin_required
+@require_POST
+def delete_channel(request: HttpRequest, pk: int) -> HttpResponse:
+    Channel.objects.filter(pk=pk).delete()
+    return redirect("alerts:channels")
+
+
+def _form_page(
+    request: HttpRequest, form: forms.Form, save: Callable[..., object], title: str, back: str
+) -> HttpResponse:
+    if saved(form, save):
+        return redirect(back)
+    return render(request, "alerts/form.html", {"form": form, "title": title, "back": back})

@@ -1,0 +1,117 @@
+"""Load tests and probes, for the command, the pages and the API."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from django.core.exceptions import ValidationError
+from django.core.files.uploadedfile import UploadedFile
+from django.db import transaction
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from clm_engine.mining.logs import Conversation, LogError, read_log
+from clmsite.jobs import services as jobs
+from clmsite.jobs.execution import Progress
+from clmsite.jobs.kinds import LOAD_TEST
+from clmsite.jobs.models import UNFINISHED, Run
+from clmsite.loadtest import phases, report
+from clmsite.loadtest.client import Json, Target
+from clmsite.loadtest.models import LONGEST_SECONDS, LoadTest
+from clmsite.loadtest.probe import Probe, probe
+from clmsite.loadtest.results import summarise
+from clmsite.tenants import services as tenants
+from clmsite.tenants.models import DEFAULT_SLUG, LOAD_TEST_SLUG, Tenant
+
+KEY_NAME = "CLM's own traffic (temporary)"
+
+
+def plan(author: str, **settings: Any) -> LoadTest:
+    """Checked, and not yet saved."""
+    test = LoadTest(author=author, **settings)
+    test.full_clean(exclude=["origin", "run", "results"])
+    find_tenant(test.policy_of)
+    return test
+
+
+def find_tenant(slug: str) -> Tenant:
+    found = tenants.default_tenant() if slug == DEFAULT_SLUG else None
+    if found := found or Tenant.objects.filter(slug=slug).first():
+        return found
+    raise ValidationError(_("There is no tenant {name}.").format(name=slug))
+
+
+def enqueue(test: LoadTest, origin: str, log: "UploadedFile[bytes] | None" = None) -> LoadTest:
+    if Run.objects.filter(kind=LOAD_TEST, state__in=UNFINISHED).exists():
+        raise ValidationError(_("Another load test is running. They would disturb each other."))
+    tenant, reason = _own_tenant(), f"Started by {test.author}"
+    test.origin, test.log_name = origin, (log.name or "") if log else ""
+
+    def attach(run: Run) -> None:
+        test.run = run
+        test.save()
+
+    if log:
+        jobs.enqueue_upload(LOAD_TEST, tenant, reason, log, attach)
+    else:
+        with transaction.atomic():
+            attach(jobs.enqueue(LOAD_TEST, tenant, reason))
+    return test
+
+
+def run_job(run: Run, progress: Progress) -> str:
+    test = LoadTest.objects.get(run=run)
+    run_here(test, read(run.upload_path) if run.upload else None, progress)
+    return " ".join(report.findings(test.results or {}))
+
+
+def read(path: Path) -> list[Conversation]:
+    try:
+        return read_log(path)
+    except LogError as error:
+        raise ValidationError(str(error)) from None
+
+
+def run_here(test: LoadTest, log: Sequence[Conversation] | None, progress: Progress) -> None:
+    """In a tenant of its own, so that no real tenant's charts, alerts or phrases take it in."""
+    knob, policy = f"cache_ttl_{test.priority}", find_tenant(test.policy_of).policy
+    changes = {"priority": test.priority, knob: test.ttl or getattr(policy, knob)}
+    tenant = tenants.update_tenant(_own_tenant(), policy=policy.model_copy(update=changes))
+    with temporary_key(test.origin, tenant) as target:
+        run_against(test, target, log, progress, changes[knob])
+
+
+def run_against(
+    test: LoadTest,
+    target: Target,
+    log: Sequence[Conversation] | None,
+    progress: Progress,
+    ttl: int | None = None,
+) -> None:
+    test.results = summarise(phases.measure(test, target, ttl, log, progress), ttl)
+    test.save()
+
+
+def probe_here(origin: str, tenant: str, first: Json, second: Json | None) -> Probe:
+    with temporary_key(origin, find_tenant(tenant)) as target:
+        return probe(target, first, second)
+
+
+@contextmanager
+def temporary_key(origin: str, tenant: Tenant) -> Iterator[Target]:
+    """It is revoked afterwards. Deleting it then would race with its last requests' records."""
+    over = timezone.now() - timedelta(seconds=2 * LONGEST_SECONDS)
+    tenant.keys.filter(name=KEY_NAME, created__lt=over).delete()
+    key, token = tenants.create_key(tenant, KEY_NAME)
+    try:
+        yield Target(origin, token)
+    finally:
+        tenants.revoke_key(key)
+
+
+@transaction.atomic
+def _own_tenant() -> Tenant:
+    known = Tenant.objects.filter(slug=LOAD_TEST_SLUG).first()
+    return known or tenants.create_tenant(LOAD_TEST_SLUG)

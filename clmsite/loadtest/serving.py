@@ -1,0 +1,62 @@
+"""A server for a command to send traffic to: the data folder's own, started if need be."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import httpx2
+from django.core.management.base import CommandError
+from rich.console import Console
+from rich.progress import Progress as Bars
+
+from clmsite.jobs.execution import Progress
+from clmsite.workers.address import local_origin
+
+LOADING_SECONDS = 1800
+"""The first start downloads the model."""
+
+
+@contextmanager
+def server(model: str | None = None) -> Iterator[tuple[str, bool]]:
+    """Its origin once it can reply, and whether it stays."""
+    with ExitStack() as stack:
+        child = None if _health() else stack.enter_context(_own_server(model))
+        deadline = time.monotonic() + (LOADING_SECONDS if child else 120)
+        while _health() != 200:
+            if child and child.poll() is not None:
+                raise CommandError("The server did not start. Its message is above.")
+            if time.monotonic() > deadline:
+                raise CommandError(f"The server at {local_origin()} has no worker that is ready.")
+            time.sleep(0.2)
+        yield local_origin() or "", child is None
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    with Bars(console=Console(stderr=True), transient=True) as bars:
+        task = bars.add_task("", total=1)
+        yield lambda stage, share: bars.update(task, description=stage, completed=share)
+
+
+@contextmanager
+def _own_server(model: str | None) -> Iterator["subprocess.Popen[bytes]"]:
+    print("No server is running on this data folder. Starting one for now.", file=sys.stderr)
+    flags = ["--host", "127.0.0.1", "--port", "0", *(["--model", model] if model else [])]
+    command = [sys.executable, "-P", "-c", "from clmsite.cli import main; main()", "serve", *flags]
+    # A first start prints the login, which is not shown again.
+    with subprocess.Popen(command, stdout=sys.stderr) as child:
+        try:
+            yield child
+        finally:
+            child.terminate()
+
+
+def _health() -> int | None:
+    if not (origin := local_origin()):
+        return None
+    try:
+        return httpx2.get(f"{origin}/health", trust_env=False).status_code
+    except httpx2.TransportError:
+        return None
