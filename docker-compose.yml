@@ -39,8 +39,12 @@ x-worker: &worker
     CLM_WINDOW: ${CLM_WINDOW:-}
     CLM_POOL_TOKENS: ${CLM_POOL_TOKENS:-}
     CLM_THREADS: ${CLM_THREADS:-}
+    CLM_CACHE_HOST_SIZE: ${CLM_CACHE_HOST_SIZE:-}
+    CLM_CACHE_DISK_SIZE: ${CLM_CACHE_DISK_SIZE:-}
+    CLM_CACHE_REDIS_URL: ${CLM_CACHE_REDIS_URL:-}
+    CLM_CACHE_REDIS_SIZE: ${CLM_CACHE_REDIS_SIZE:-}
     HF_TOKEN: ${HF_TOKEN:-}
-  volumes: [cache:/home/clm/.cache]
+  volumes: [kv:/data, cache:/home/clm/.cache]  # They share one disk tier.
   stop_grace_period: 5m  # Running replies finish first.
   depends_on:
     redis: {condition: service_healthy}
@@ -125,4 +129,5 @@ services:
 volumes:
   cache:
   data:
+  kv:
   postgres:

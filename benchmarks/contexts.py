@@ -1,10 +1,11 @@
-"""Named contexts: the share of prompts that is cached, and how often retrieval finds the answer.
+"""Named contexts: what is cached, in a small pool or after a restart, and what retrieval finds.
 
-python benchmarks/contexts.py DATA_FOLDER {cache,recall} [--encoder NAME]
+python benchmarks/contexts.py DATA_FOLDER {cache,restart,recall} [--encoder NAME]
 """
 
 import argparse
 import json
+import os
 import random
 import tempfile
 import time
@@ -13,7 +14,8 @@ from statistics import fmean, median
 from typing import Any
 
 import numpy as np
-from chat_load import CLM, clm_settings, serve
+import psutil
+from chat_load import CLM, Endpoint, clm_settings, serve, text_of
 
 from clm_engine.model.files import resolve_model
 from clm_engine.text.chat_format import load_chat_format
@@ -25,6 +27,8 @@ Article = dict[str, Any]
 
 ARTICLES = QUESTIONS = 10
 POOL_TOKENS = 16_384
+RESTART_TOKENS = 6000
+RESTARTS = 3
 
 
 def read(path: Path) -> list[Article]:
@@ -61,6 +65,58 @@ def cache(arguments: argparse.Namespace, prompts: PromptBuilder) -> None:
     print(f"{cached / sent:.1%} of {sent:,} prompt tokens cached in {len(replies)} questions")
     print(f"With the articles' own first computation: {cached / (sent + held):.1%}")
     print(f"First token: {median(reply['seconds'] for reply in replies) * 1000:.0f} ms, median")
+
+
+def restart(arguments: argparse.Namespace, prompts: PromptBuilder) -> None:
+    """The server's first request, for a context that its warm-up loads or leaves on disk."""
+    articles = read(arguments.data / "qa_en_squad.jsonl")
+    long = [a for a in articles if len(prompts.encode_continuation(a["text"])) > RESTART_TOKENS]
+
+    def create(server: Endpoint, article: Article) -> str:
+        text = article["text"]
+        while (extra := len(prompts.encode_continuation(text)) - RESTART_TOKENS) > 0:
+            text = text[:-extra]
+        files = {"file": ("article.txt", text.encode())}
+        return server.http.post("/v1/contexts", files=files).raise_for_status().json()["id"]
+
+    def ask(server: Endpoint, number: int, turn: int, **clm: Any) -> dict[str, Any]:
+        question = {"role": "user", "content": long[number]["questions"][turn]["question"]}
+        return server.chat([question], max_tokens=1, clm={"context": ids[number], **clm})
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = clm_settings(folder, arguments.model, POOL_TOKENS)
+        with serve([*CLM, "serve"], arguments.model, settings) as server:
+            ids = [create(server, article) for article in long[:3]]
+            # Their heat decides what a start loads: the first, and some of the second.
+            for number in [0] * 6 * RESTARTS + [1] * 3 * RESTARTS:
+                ask(server, number, 0)
+        for turn in range(1, RESTARTS + 1):
+            for number in (0, 2):
+                drop_from_page_cache(Path(folder, "kv"))
+                with serve([*CLM, "serve"], arguments.model, settings) as server:
+                    warm = ask(server, number, turn)
+                    cold = ask(server, number, turn, prefix_cache=False)
+                    gateway = psutil.Process(server.pid)
+                    for process in (*gateway.children(), gateway):
+                        process.kill()
+                usage = warm["usage"]
+                row = {
+                    "cached": usage["prompt_tokens_details"]["cached_tokens"],
+                    "prompt": usage["prompt_tokens"],
+                    "loaded": warm["clm"]["loaded_tokens"],
+                    "same_reply": text_of(warm) == text_of(cold),
+                    "ms": round(warm["seconds"] * 1000),
+                    "cold_ms": round(cold["seconds"] * 1000),
+                }
+                print(json.dumps(row), flush=True)
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    """As a reboot would."""
+    for path in folder.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def recall(arguments: argparse.Namespace, prompts: PromptBuilder) -> None:
@@ -120,16 +176,17 @@ def embed(name: str | None, texts: list[str]) -> Any:
 
 
 def main() -> None:
+    figures = {"cache": cache, "restart": restart, "recall": recall}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("figure", choices=["cache", "recall"])
+    parser.add_argument("figure", choices=figures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--encoder", help="without one, BM25 alone")
     parser.add_argument("--budget", type=int, default=Policy().retrieval_tokens)
     parser.add_argument("--questions", type=int, default=2000)
     arguments = parser.parse_args()
     prompts = PromptBuilder(load_chat_format(resolve_model(arguments.model)))
-    {"cache": cache, "recall": recall}[arguments.figure](arguments, prompts)
+    figures[arguments.figure](arguments, prompts)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ class Server:
 
     def worker_process(self):
         children = psutil.Process(self.process.pid).children()
-        [worker] = [child for child in children if "encoder_child" not in " ".join(child.cmdline())]
+        [worker] = [child for child in children if "clmsite.workers.child" in child.cmdline()]
         return worker
 
     @contextmanager

@@ -107,11 +107,17 @@ def _worker_series() -> list[Metric]:
         field: GaugeMetricFamily(f"clm_worker_{field}", meaning, labels=by_worker)
         for field, meaning in _WORKER_GAUGES.items()
     }
+    by_tier = ["worker", "tier"]
+    stored = GaugeMetricFamily("clm_worker_tier_tokens", "Tokens in a tier.", labels=by_tier)
+    failing = GaugeMetricFamily("clm_worker_tier_failing", "1 if it last failed.", labels=by_tier)
     for worker in worker_statuses():
+        for tier in worker.tiers:
+            stored.add_metric([worker.name, tier.name], tier.used_tokens)
+            failing.add_metric([worker.name, tier.name], bool(tier.error))
         ready.add_metric([worker.name], worker.state == "ready")
         restarts.add_metric([worker.name], worker.restarts)
         if worker.stats:
             busy.add_metric([worker.name], worker.stats.busy_seconds)
             for field, gauge in gauges.items():
                 gauge.add_metric([worker.name], getattr(worker.stats, field))
-    return [ready, restarts, busy, *gauges.values()]
+    return [ready, restarts, busy, stored, failing, *gauges.values()]

@@ -47,7 +47,7 @@ class Comparison:
         }
         self.parts = [Overlap(in_place=size) for size in prompt.sizes[: self.at]]
         self.parts += [self._overlap(at) for at in range(self.at, len(prompt.digests))]
-        self.shared = sum([part.in_place + part.moved for part in self.parts])
+        self.shared = round(sum(prompt.sizes) - sum([part.new for part in self.parts]))
 
     @property
     def has_hole(self) -> bool:

@@ -88,7 +88,10 @@ def _changed(case: Case, cold: bool) -> Miss | None:
     if case.found.next_turn:
         neighbours = [earlier for earlier in neighbours if earlier.model != case.served.model]
     comparisons = [Comparison(case.prompt, earlier) for earlier in neighbours]
-    nearest = max(comparisons, key=lambda each: (each.shared, each.earlier.ended), default=None)
+    # Of two that share as much, the one that differs later is the one that could have been hit.
+    nearest = max(
+        comparisons, key=lambda each: (each.shared, each.at, each.earlier.ended), default=None
+    )
     if nearest is None:
         return None
     if nearest.earlier.model != case.served.model and (miss := _other_model(case, nearest)):

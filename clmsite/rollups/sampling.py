@@ -29,6 +29,7 @@ def sample_workers() -> None:
                 busy_seconds=busy if busy >= 0 else stats.busy_seconds,  # It may have restarted.
                 seconds=now - then,
                 peak_memory_bytes=stats.peak_memory_bytes,
+                warm_up_ms=stats.warm_up_ms,
             )
             samples.append(sample)
             latest[worker.name] = now, stats

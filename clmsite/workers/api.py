@@ -6,11 +6,18 @@ from rest_framework.response import Response
 
 from clmsite.console.roles import IsAdminOrReadOnly
 from clmsite.workers import selectors, services
-from clmsite.workers.interface import WorkerStatus
+from clmsite.workers.interface import TierStatus, WorkerStatus
 
 _order = extend_schema(
     request=None, responses={202: None}, parameters=[OpenApiParameter("name", str, "path")]
 )
+
+
+class TierSerializer(serializers.Serializer[TierStatus]):
+    name = serializers.CharField()
+    used_tokens = serializers.IntegerField()
+    room_tokens = serializers.IntegerField()
+    error = serializers.CharField(help_text="Why it last failed, until it stores again.")
 
 
 class WorkerSerializer(serializers.Serializer[WorkerStatus]):
@@ -26,6 +33,7 @@ class WorkerSerializer(serializers.Serializer[WorkerStatus]):
     used_tokens = serializers.IntegerField(source="stats.used_tokens", allow_null=True)
     cached_tokens = serializers.IntegerField(source="stats.cached_tokens", allow_null=True)
     pool_tokens = serializers.IntegerField(source="stats.pool_tokens", allow_null=True)
+    tiers = TierSerializer(many=True)
     tokens_per_second = serializers.FloatField()
     silent_seconds = serializers.FloatField(allow_null=True)
 

@@ -18,6 +18,14 @@ class WorkerUnavailableError(Exception):
     """No worker can take a request at the moment."""
 
 
+@dataclass(frozen=True)
+class TierStatus:
+    name: str
+    used_tokens: int
+    room_tokens: int
+    error: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerStatus:
     name: str
@@ -31,6 +39,16 @@ class WorkerStatus:
     tokens_per_second: float = 0.0
     silent_seconds: float | None = None
     """Since its last heartbeat. Only a fleet's workers have one."""
+
+    @property
+    def tiers(self) -> list[TierStatus]:
+        if not (self.info and self.stats):
+            return []
+        used, errors = self.stats.tier_tokens, self.stats.tier_errors
+        return [
+            TierStatus(name, used.get(name, 0), room, errors.get(name, ""))
+            for name, room in self.info.tier_tokens.items()
+        ]
 
 
 @dataclass(frozen=True)

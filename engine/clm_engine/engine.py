@@ -72,7 +72,7 @@ class Engine:
         self._grammars = GrammarCompiler(self._model)
         self._replies: dict[str, list[Reply]] = {}
         self._steps = self._computed_tokens = self._generated_tokens = 0
-        self._busy_seconds = 0.0
+        self._busy_seconds = self._warm_up_seconds = 0.0
         self._last_pass = time.monotonic()
 
     @classmethod
@@ -91,6 +91,7 @@ class Engine:
         check_request(request, self.info)
         if request.id in self._replies:
             raise InvalidRequestError(f"A request with the id {request.id!r} is already running.")
+        self._tiering.pause_warm_up()
         replies = [
             Reply(request, index, self._vocabulary, self._model.end_tokens, self.info.window)
             for index in open_choices(request)
@@ -137,11 +138,13 @@ class Engine:
 
     def warm_up(self, seconds: float = WARM_UP_SECONDS) -> None:
         """Before the first request: put pinned holds, then the hottest prefixes, in the pool."""
-        deadline = time.monotonic() + seconds
+        started = time.monotonic()
+        deadline = started + seconds
         while self._tiering.holds.pins_are_due and time.monotonic() < deadline:
             self.step()
             time.sleep(0 if self.has_work else POLL_SECONDS)
         self._tiering.load_hottest(deadline)
+        self._warm_up_seconds = time.monotonic() - started
 
     def flush(self, seconds: float = 60.0) -> None:
         """Write to the tiers now what they would get later."""
@@ -219,6 +222,8 @@ class Engine:
             tier_tokens=self._tiering.tier_tokens(),
             tier_errors=self._tiering.tier_errors(),
             holds=holds.statuses(sum(fill.lease.computed for fill in fills if fill.has_lease)),
+            warm_ups=dict(self._tiering.warm_ups),
+            warm_up_ms=self._warm_up_seconds * 1000,
         )
 
     def _requests(self) -> list[str]:

@@ -293,6 +293,8 @@ class EngineStats:
     """By id, the manifest's holds for this model that have not expired."""
     warm_ups: dict[str, int] = field(default_factory=dict)
     """By id, the tokens loaded by each of the manifest's warm-ups that is done."""
+    warm_up_ms: float = 0.0
+    """Spent at the start on loading pinned holds and the hottest prefixes."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,6 @@ import time
 
 import pytest
 
-from tests.contexts.conftest import POOL_TOKENS
 from tests.contexts.samples import at, pdf, rules
 from tests.serving import MODEL, eventually
 
@@ -202,14 +201,21 @@ def test_a_bad_request_is_told_why(site, options, words):
     assert words in response.json()["error"]["message"]
 
 
-def crowd_out(team):
-    for start in range(0, POOL_TOKENS // 10, 40):
-        for _ in range(2):
-            team.ask("\n".join(rules(11, start=100 + start)), priority="batch")
+def test_a_warm_up_brings_a_context_back_from_the_disk(team, site):
+    context = team.create(TEXT)
+    team.ask([QUESTION], context=context["id"])
+    # Two uncached choices that fill the window take the whole pool.
+    team.ask("\n".join(rules(11)), {"n": 2, "max_tokens": None}, prefix_cache=False)
+    [worker] = site.console.get("/api/workers/").json()
+    [disk] = worker["tiers"]
+    assert context["held_tokens"] - 32 < disk["used_tokens"] < disk["room_tokens"]
+    assert "Disk: " in site.console.get("/workers/").text
 
-
-def loaded(site, reply):
-    return json.loads(site.server.record(reply["id"])["reuse"]).get("tiers", {}).get("disk", 0)
+    runs = site.console.post("/api/jobs/warm-up/run/").json()
+    [path] = [f"/api/runs/{run['id']}/" for run in runs if run["tenant"] == team.slug]
+    assert eventually(lambda: site.console.get(path).json()["summary"]).startswith("Loaded")
+    reply = team.ask([QUESTION], context=context["id"])
+    assert (reply["cached"] > context["held_tokens"] - 32, reply["clm"]["loaded_tokens"]) == (1, {})
 
 
 def test_a_context_survives_a_crash(team, site):
@@ -218,4 +224,4 @@ def test_a_context_survives_a_crash(team, site):
     site.crash_and_restart()
     after = team.ask([QUESTION], context=context["id"])
     assert after["cached"] > context["held_tokens"] - 32
-    assert after["choices"] == before["choices"]
+    assert (after["choices"], after["clm"]["loaded_tokens"]) == (before["choices"], {})

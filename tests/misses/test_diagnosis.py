@@ -39,6 +39,15 @@ def test_two_warm_system_prompts_that_are_alike_do_not_miss_each_other(site):
     assert cause(site.ask(RULES, ANOTHER)) == cause(site.ask(other, QUESTION)) == NO_MISS
 
 
+def test_of_two_earlier_prompts_the_one_that_differs_later_explains_the_miss(site):
+    turns = small_talk(6)[:9]
+    original = site.ask(RULES, *turns)
+    site.ask(system(f" {RULES['content']}"), *turns)
+    edited = site.ask(RULES, *turns[:2], user("Never mind."), *turns[3:])
+    assert cause(edited) == ("history_changed", None)
+    assert edited.reuse["miss"]["earlier"] == original.request_id
+
+
 def test_an_unrelated_prompt_is_first_seen(site):
     site.ask(RULES, QUESTION)
     assert cause(site.ask(system(prose("other")), ANOTHER)) == ("first_seen", None)

@@ -164,12 +164,14 @@ def test_samples_give_pool_use_load_and_peak_memory(db, monkeypatch):
             pool_tokens=100,
             busy_seconds=busy,
             peak_memory_bytes=peak,
+            warm_up_ms=40.0,
         )
         status = WorkerStatus(name="a", state="ready", info=info, stats=stats)
         monkeypatch.setattr(sampling, "worker_statuses", lambda status=status: [status])
         monkeypatch.setattr(sampling, "time", lambda second=second: START.timestamp() + second)
         sampling.sample_workers()
 
+    assert set(sampling.WorkerUse.objects.values_list("warm_up_ms", flat=True)) == {40}
     [use, later] = device_use(past_minutes(2, step=1, now=at(2.5)[0]))
     assert (use.used_share, use.cached_share, use.load, use.peak_memory_bytes) == (
         0.2,

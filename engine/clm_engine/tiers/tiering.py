@@ -2,18 +2,18 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 
 from clm_engine.cache.kv_cache import KVCache
 from clm_engine.cache.prefix_tree import Scope
-from clm_engine.protocol import EngineInfo, Manifest, Purge
+from clm_engine.protocol import EngineInfo, Manifest, Purge, WarmUp
 from clm_engine.reply import Reply
 from clm_engine.tiers.holds import Holds
 from clm_engine.tiers.loader import Loader
 from clm_engine.tiers.purges import covers, cut, purge_pool
-from clm_engine.tiers.saver import Saver
+from clm_engine.tiers.saver import QUIET_SECONDS, Saver
 from clm_engine.tiers.store import Store
 from clm_engine.tiers.warm_up import Preloader
 from clm_kernels.backend import Backend
@@ -54,10 +54,15 @@ class Tiering:
         self._approximate: set[Scope] = set()
         self._sweep: Future[None] | None = None
         self._sweep_due = 0.0
+        self._preloaders: dict[str, Preloader] = {}
+        """By the id of the warm-up. Only the first has begun."""
+        self.warm_ups: dict[str, int] = {}
+        """The tokens loaded by those that are done."""
 
     def apply(self, manifest: Manifest, replies: Collection[Reply]) -> None:
         before, self._manifest, now = self._manifest, manifest, time.time()
         released = self.holds.apply(manifest.holds)
+        self._follow(manifest.warm_ups)
         done = {purge.id for purge in before.purges} if before else set()
         purges = [purge for purge in manifest.purges if purge.id not in done]
         if before:  # Until this moment, requests have gone on computing what it means.
@@ -67,6 +72,10 @@ class Tiering:
                 self._repeats.append((purge, users))
         if purges or released or not before:
             self._purge(purges)
+
+    def pause_warm_up(self) -> None:
+        for preloader in self._preloaders.values():
+            preloader.pause()
 
     def mark_approximate(self, scope: Scope) -> None:
         self._approximate.add(scope)
@@ -98,13 +107,19 @@ class Tiering:
                 self._approximate.intersection_update(self._cache.tree.scopes)
         if self._saver.work(quiet_seconds):
             return 0.0
-        return POLL_SECONDS if self._saver.has_work else SWEEP_SECONDS
+        if self._preloaders and quiet_seconds >= QUIET_SECONDS:
+            order_id, preloader = next(iter(self._preloaders.items()))
+            if preloader.work():
+                self.warm_ups[order_id] = self._preloaders.pop(order_id).loaded_tokens
+            return 0.0
+        return POLL_SECONDS if self._saver.has_work or self._preloaders else SWEEP_SECONDS
 
     def load_hottest(self, deadline: float) -> None:
-        """Up to half of the pool, pins included."""
-        pages = len(self._cache.free) - self._cache.capacity // 2
-        if self._store.tiers and pages > 0:
-            Preloader(self._backend, self._cache, self._store, self._saver).load(pages, deadline)
+        self.pause_warm_up()
+        preloader = self._preloader(tenant=None)
+        while time.monotonic() < deadline and not preloader.work():
+            pass
+        preloader.pause()
 
     def flush(self, deadline: float) -> None:
         while self._saver.has_work and time.monotonic() < deadline:
@@ -119,6 +134,19 @@ class Tiering:
     def tier_errors(self) -> dict[str, str]:
         return {tier.name: tier.error for tier in self._store.tiers if tier.error}
 
+    def _follow(self, orders: Sequence[WarmUp]) -> None:
+        self.pause_warm_up()
+        done, begun = self.warm_ups, self._preloaders
+        self.warm_ups = {order.id: done[order.id] for order in orders if order.id in done}
+        self._preloaders = {
+            order.id: begun.get(order.id) or self._preloader(order.tenant)
+            for order in orders
+            if order.id not in done
+        }
+
+    def _preloader(self, tenant: str | None) -> Preloader:
+        return Preloader(self._backend, self._cache, self._store, self._saver, tenant)
+
     def _uses(self, reply: Reply, purge: Purge) -> bool:
         if reply.scope is None or not covers(purge, reply.scope):
             return False
@@ -126,6 +154,8 @@ class Tiering:
         return reply.tokens[: len(leading)] == leading
 
     def _purge(self, purges: list[Purge]) -> None:
+        for preloader in self._preloaders.values():
+            preloader.reconsider()
         for purge in purges:
             self._saver.forget(purge_pool(self._cache, purge, self._store.held))
         if self._store.tiers:
