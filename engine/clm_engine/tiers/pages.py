@@ -90,11 +90,13 @@ class Label:
     """Unix time."""
     held: float = 0.0
     """When a worker last confirmed that a hold needs it. It then neither expires nor is evicted."""
+    opening: Sequence[int] = ()
+    """The tokens of a first page, by which a purge of less than a page finds it."""
 
     @classmethod
     def new(cls, fingerprint: str, page: Page, use: Use) -> Self:
-        rank = use.rank_of(page)
-        return cls(fingerprint, page.key, page.parent, *page.scope, rank, use.expires, use.first)
+        place, opening = (page.key, page.parent, *page.scope), () if page.depth else page.tokens
+        return cls(fingerprint, *place, use.rank_of(page), use.expires, use.first, opening=opening)
 
     @property
     def id(self) -> str:

@@ -1,7 +1,8 @@
 """Which KV a purge means, in a tier and in the pool.
 
 A page is useless without those before it. So a prefix is cut at its first page that no hold needs,
-and all that continues that page goes with it.
+and all that continues that page goes with it. A prefix of less than a page takes each first page
+that begins with it.
 """
 
 from collections import defaultdict
@@ -58,6 +59,8 @@ def _reached(
     # Each page of the prefix is a start of its own, since one before it may be missing.
     keys = [root_key(scope), *(page.key for page in pages_of(scope, purge.tokens))]
     pending = keys[len(leading) // PAGE_TOKENS :]
+    if not leading:
+        pending = [first.key for first in family.get(keys[0], ()) if _opens(purge, first.opening)]
     seen, reached = set(pending), []
     while pending:
         for label in family.get(pending.pop(), ()):
@@ -66,6 +69,10 @@ def _reached(
                 seen.add(label.key)
                 pending.append(label.key)
     return reached
+
+
+def _opens(purge: Purge, first_page: Sequence[int]) -> bool:
+    return all(ours == theirs for ours, theirs in zip(purge.tokens, first_page, strict=False))
 
 
 def purge_pool(cache: KVCache, purge: Purge, held: Set[str]) -> list[int]:
@@ -81,6 +88,7 @@ def purge_pool(cache: KVCache, purge: Purge, held: Set[str]) -> list[int]:
             reached += [
                 (child, page_key(key, child.tokens) if len(child.tokens) == PAGE_TOKENS else "")
                 for child in node.children
+                if node.parent or _opens(purge, child.tokens)
             ]
         for node, key in reversed(reached):
             if node.parent and not (node.users or node.children or key in held):

@@ -149,6 +149,16 @@ def test_a_purge_takes_a_prefix_and_its_questions_but_not_what_a_hold_needs(shar
         assert cached(each, asked, tenant="other") == 12
 
 
+def test_a_purge_of_less_than_a_page_spares_the_tenants_other_prefixes(shared):
+    engine, unrelated = start(shared()), CONTRACT[:10] + prompt(190, 1)
+    for tokens in (CONTRACT, unrelated):
+        ask(engine, tokens)
+    engine.apply_manifest(Manifest(purges=(purge(CONTRACT[:20]),)))
+    engine.flush()
+    assert (engine.stats().cached_tokens, sum(engine.stats().tier_tokens.values())) == (224, 192)
+    assert [cached(engine, tokens) for tokens in (CONTRACT, unrelated)] == [0, 6]
+
+
 def test_a_worker_that_was_down_purges_what_was_computed_before_the_order(shared):
     engine = start(shared())
     for salt in ("a", "b"):
