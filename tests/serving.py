@@ -28,6 +28,21 @@ def eventually(probe, seconds=60):
     return value
 
 
+def environment(folder, **settings):
+    settings = {
+        "data_dir": folder / "data",
+        "model": MODEL,
+        "dtype": "float32",
+        "pool_tokens": 8192,
+        "port": 0,
+        **settings,
+    }
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith("CLM_")},
+        **{f"CLM_{name.upper()}": str(value) for name, value in settings.items()},
+    }
+
+
 class Server:
     """Starts at once, on a free loopback port. Keywords are settings: `max_queue=4`."""
 
@@ -38,18 +53,7 @@ class Server:
         self.metrics_token = settings.get("metrics_token")
         self.url = None
         self._log = folder / "serve.log"
-        settings = {
-            "data_dir": self.data_dir,
-            "model": MODEL,
-            "dtype": "float32",
-            "pool_tokens": 8192,
-            "port": 0,
-            **settings,
-        }
-        self._environment = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("CLM_")},
-            **{f"CLM_{name.upper()}": str(value) for name, value in settings.items()},
-        }
+        self._environment = environment(folder, **settings)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*CLM, "serve", *flags], env=self._environment, stdout=log, stderr=log

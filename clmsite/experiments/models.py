@@ -204,23 +204,6 @@ class Unit(models.Model):
         return self.key
 
 
-class Look(models.Model):
-    """A point of the chart of how the goal's intervals have narrowed."""
-
-    experiment = models.ForeignKey(Experiment, on_delete=models.CASCADE, related_name="looks")
-    created = models.DateTimeField(default=timezone.now)
-    units = models.PositiveBigIntegerField()
-    # An `Interval` by the arm's name.
-    changes = models.JSONField()
-
-    class Meta:
-        ordering = ["units"]
-        constraints = [models.UniqueConstraint(fields=["experiment", "units"], name="one_look")]
-
-    def __str__(self) -> str:
-        return f"Look at {self.units} units"
-
-
 class Step(models.TextChoices):
     CREATE = "create", _("Created")
     START = "start", _("Started")

@@ -28,7 +28,6 @@ def page_of(experiment: Experiment) -> dict[str, Any]:
         "arms": [_described(result.arm) | {"result": result} for result in results.arms],
         "rows": [_row(metric, results, experiment) for metric in METRICS.values()],
         "percentiles": list(_percentile_rows(results)),
-        "looks": list(experiment.looks.values("created", "units", "changes")),
         "events": [(each, _told(each)) for each in experiment.events.all()[:EVENTS_SHOWN]],
     }
 

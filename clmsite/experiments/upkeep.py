@@ -6,12 +6,11 @@ from datetime import timedelta
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.db.models import Max
 from django.utils import timezone
 
 from clmsite.experiments import isolation, live, selectors, services
-from clmsite.experiments.models import LIVE, Experiment, Feedback, Look, State, Tally, Unit
-from clmsite.experiments.results import Results, results_of
+from clmsite.experiments.models import LIVE, Feedback, State, Tally, Unit
+from clmsite.experiments.results import results_of
 from clmsite.workers import manifest
 from clmsite.workers.selectors import served_models, worker_statuses
 
@@ -19,8 +18,6 @@ logger = logging.getLogger(__name__)
 
 GUARDRAIL = "guardrail"
 LONGEST_WARMING = timedelta(minutes=10)
-LOOK_GROWTH = 1.03
-"""A million units then make some 340 points of a chart."""
 UNITS_KEPT = timedelta(days=30)
 """After the end, for late feedback."""
 BATCH_SIZE = 500
@@ -43,25 +40,13 @@ def open_when_warm() -> None:
 
 
 def watch_results() -> None:
-    """Stop each arm that has breached a guardrail, and extend the charts."""
+    """Stop each arm that has breached a guardrail."""
     for experiment in selectors.experiments().filter(state__in=LIVE):
-        results = results_of(experiment)
-        _look(experiment, results)
-        for result in results.arms:
+        for result in results_of(experiment).arms:
             if not result.arm.stopped and (metric := result.breach(experiment.guardrails)):
                 with suppress(ValidationError):
                     services.stop_arm(experiment, GUARDRAIL, result.arm.name, metric)
                     logger.warning("Stopped %s: it breached %s.", result.arm.label, metric)
-
-
-def _look(experiment: Experiment, results: Results) -> None:
-    serving = [result for result in results.arms if not result.arm.stopped]
-    readings = {result.arm.name: result.readings[experiment.goal] for result in serving}
-    changes = {name: reading.change for name, reading in readings.items() if reading.change}
-    last = experiment.looks.aggregate(last=Max("units", default=0))["last"]
-    if changes and results.units > last * LOOK_GROWTH:
-        look = Look(experiment=experiment, units=results.units, changes=changes)
-        Look.objects.bulk_create([look], ignore_conflicts=True)
 
 
 def prune_units() -> None:

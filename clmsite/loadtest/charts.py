@@ -35,7 +35,7 @@ def _percentiles(results: Json) -> Figure:
         times = results["latency"][name]["first_token_ms"]
         ranks, values = [rank.upper() for rank in times], list(times.values())
         figure.add_bar(x=ranks, y=values, name=label, marker_color=_COLOURS[name])
-    return figure.update_traces(texttemplate="%{y:,.0f}")
+    return figure.update_traces(texttemplate="%{y:,.0f}", textposition="outside", cliponaxis=False)
 
 
 def _curve(results: Json) -> Figure:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 
 import httpx2
 from django.core.management.base import CommandError
@@ -41,13 +42,15 @@ def progress_bar() -> Iterator[Progress]:
 
 
 @contextmanager
-def _own_server(model: str | None) -> Iterator["subprocess.Popen[bytes]"]:
+def _own_server(model: str | None) -> Iterator["subprocess.Popen[str]"]:
     print("No server is running on this data folder. Starting one for now.", file=sys.stderr)
     flags = ["--host", "127.0.0.1", "--port", "0", *(["--model", model] if model else [])]
     command = [sys.executable, "-P", "-c", "from clmsite.cli import main; main()", "serve", *flags]
-    # A first start prints the login, which is not shown again.
-    with subprocess.Popen(command, stdout=sys.stderr) as child:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         try:
+            # A first start's login is not shown again. The address after it will not last.
+            for line in takewhile(lambda line: "Console:" not in line, child.stdout or ()):
+                print(line, end="", file=sys.stderr)
             yield child
         finally:
             child.terminate()

@@ -18,8 +18,8 @@ START = floor(datetime.now(UTC), HOUR) - timedelta(hours=2)
 class Clock:
     """Logs traffic and checks the rules, a minute at a time."""
 
-    def __init__(self, new_record):
-        self.now, self._new_record = START, new_record
+    def __init__(self, record):
+        self.now, self._new_record = START, record
 
     def log(self, minutes, each=4, **fields):
         RequestRecord.objects.bulk_create(

@@ -72,7 +72,6 @@ def test_a_breached_guardrail_stops_the_arm_and_the_last_one_the_experiment(run,
     upkeep.watch_results()
     found = results(experiment)
     assert [each.arm.breached for each in found.arms] == ["", "total_time", "errors", ""]
-    assert experiment.looks.get().changes.keys() == {"slow", "tolerable"}
 
     serve(experiment, "control", 25, ms=9000)
     assert results(experiment).arms[1].readings == found.arms[1].readings

@@ -265,31 +265,6 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
-            name="Look",
-            fields=[
-                (
-                    "id",
-                    models.BigAutoField(
-                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
-                    ),
-                ),
-                ("created", models.DateTimeField(default=django.utils.timezone.now)),
-                ("units", models.PositiveBigIntegerField()),
-                ("changes", models.JSONField()),
-                (
-                    "experiment",
-                    models.ForeignKey(
-                        on_delete=django.db.models.deletion.CASCADE,
-                        related_name="looks",
-                        to="experiments.experiment",
-                    ),
-                ),
-            ],
-            options={
-                "ordering": ["units"],
-            },
-        ),
-        migrations.CreateModel(
             name="Unit",
             fields=[
                 (
@@ -334,10 +309,6 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="feedback",
             constraint=models.UniqueConstraint(fields=("tenant", "conversation"), name="one_flag"),
-        ),
-        migrations.AddConstraint(
-            model_name="look",
-            constraint=models.UniqueConstraint(fields=("experiment", "units"), name="one_look"),
         ),
         migrations.AddConstraint(
             model_name="unit",

@@ -7,7 +7,7 @@ const SHADES = {
   light: ["#d5f2ea", "#a9dfd3", "#fbe9a7", "#f9b572", "#f07c75"],
   dark: ["#173a45", "#14605c", "#77691f", "#a5561c", "#b92c3c"],
 };
-const CELL = { width: 38, height: 38 };
+const CELL = { width: 36, height: 38 };
 const compact = new Intl.NumberFormat("en", { notation: "compact" });
 
 export function heatmap(panel, _axis, words) {
@@ -21,13 +21,14 @@ export function heatmap(panel, _axis, words) {
   const shades = SHADES[document.documentElement.dataset.bsTheme];
   const filled = (y, x, thin) => panel.samples[y][x] > 0 && panel.thin[y][x] === thin;
 
+  // No <b>: Plotly gives it a style attribute, which the Content-Security-Policy forbids.
   const label = (y, x) => {
     const time = FORMATS.ms(panel.p99_ms[y][x], 2).replace(" ", "");
-    return `<b>${time}</b><br>${compact.format(panel.samples[y][x])}${panel.thin[y][x] ? "*" : ""}`;
+    return `${time}<br>${compact.format(panel.samples[y][x])}${panel.thin[y][x] ? "*" : ""}`;
   };
   const tip = (y, x) =>
     [
-      `<b>${asText(panel.rows[y].label)}</b> ${panel.columns[x].label}`,
+      `${asText(panel.rows[y].label)}, ${panel.columns[x].label}`,
       `P99: ${FORMATS.ms(panel.p99_ms[y][x])}`,
       `${words.samples}: ${FORMATS.count(panel.samples[y][x])}`,
       ...(panel.thin[y][x] ? [words.thin] : []),
@@ -47,7 +48,7 @@ export function heatmap(panel, _axis, words) {
     zmax,
     colorscale: shades.map((shade, at) => [at / (shades.length - 1), thin ? `${shade}66` : shade]),
     showscale: !thin && panel.rows.length > 2,
-    colorbar: { thickness: 8, outlinewidth: 0, xpad: 0, tickvals: ticks.map(level), ticktext: ticks.map((tick) => FORMATS.ms(tick)) },
+    colorbar: { thickness: 8, outlinewidth: 0, xpad: 0, x: 1.01, tickvals: ticks.map(level), ticktext: ticks.map((tick) => FORMATS.ms(tick)) },
   });
 
   const axis = { showgrid: false, zeroline: false, fixedrange: true, ticks: "" };
@@ -55,7 +56,7 @@ export function heatmap(panel, _axis, words) {
   const layout = {
     ...themedLayout(),
     height: panel.rows.length * CELL.height + 44,
-    margin: { t: 4, r: 72, b: 40, l: 104, pad: 4, autoexpand: false },
+    margin: { t: 4, r: 80, b: 40, l: 96, pad: 4, autoexpand: false },
     plot_bgcolor: colour("secondary", 0.04),
     xaxis: { ...axis, tickangle: 0, tickfont: { size: 11 }, tickvals: [...panel.columns.keys()], ticktext: panel.columns.map(heading) },
     yaxis: { ...axis, autorange: "reversed", tickvals: [...panel.rows.keys()], ticktext: panel.rows.map((row) => short(row.label)) },
