@@ -8,7 +8,15 @@ from contextlib import contextmanager
 from django.db import transaction
 from django.utils import timezone
 
-from clmsite.contexts.models import Content, Context, Ledger, PurgeOrder, Version, VersionState
+from clmsite.contexts.models import (
+    IN_USE,
+    Content,
+    Context,
+    Ledger,
+    PurgeOrder,
+    Version,
+    VersionState,
+)
 from clmsite.contexts.snapshot import KEEP_PURGES
 from clmsite.tenants.models import Tenant
 from clmsite.workers import manifest
@@ -42,7 +50,10 @@ def end(context: Context) -> None:
         _purge_version(version)
     if context.scattered:
         order_purge(context.tenant)
-    context.versions.all().delete()
+    Content.objects.filter(version__context=context).delete()
+    # Their sizes and times stay, for what the context has cost.
+    context.versions.filter(state__in=IN_USE).update(state=VersionState.REPLACED)
+    context.versions.update(filename="", fingerprint="", warnings=[])
     context.ended, context.cache_salt = context.held_until(timezone.now()), ""
     context.save(update_fields=["ended", "cache_salt"])
 

@@ -9,7 +9,7 @@ BEFORE_CHARS, CHANGED_CHARS, AFTER_CHARS = 120, 300, 60
 RESYNC_CHARS = 24
 """The texts count as alike again where this many characters match."""
 
-_SYMBOLS = {"\n": "↵", "\r": "␍", "\t": "→", " ": "·"}
+_SYMBOLS = {"\n": "↵", "\r": "←", "\t": "→", " ": "·"}
 # Letters and marks by their category, though they draw nothing.
 _BLANK_NAMES = ("VARIATION SELECTOR", "FILLER", "GRAPHEME JOINER", "PATTERN BLANK")
 

@@ -4,6 +4,7 @@ import pytest
 from django.utils import timezone
 
 from clmsite.contexts.models import Context, Version
+from clmsite.contexts.services import delete as delete_context
 from clmsite.costs import selectors, services
 from clmsite.costs.models import KvSize
 from clmsite.costs.pricing import Prices
@@ -110,6 +111,14 @@ def test_storage_and_warming_follow_a_contexts_life(new_context, admin):
     [pinned] = by_name(admin, "week").values()
     assert pinned["spend"]["cache_write"] == 0
     assert 6 <= pinned["spend"]["storage"] <= 7
+
+
+def test_what_a_context_has_cost_stays_when_it_is_deleted(new_context, admin):
+    context = new_context("unused", days_ago=3)
+    before = by_name(admin)["unused"]["spend"]
+    delete_context(context)
+    after = by_name(admin)["unused"]
+    assert (after["spend"], after["pays_back"]) == (pytest.approx(before, rel=0.01), False)
 
 
 def test_written_tokens_go_to_the_contexts_that_were_not_cached(use, new_context, admin):

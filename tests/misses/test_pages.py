@@ -86,7 +86,7 @@ def test_a_miss_outlives_the_request_that_it_was_compared_with(miss, sign_in):
 
 def test_characters_that_draw_nothing_get_a_sign():
     runs = visible("a b\r\n\t\u00a0\ufeff\u202e\ufe0f\u3164中")
-    assert "".join(run.text for run in runs) == "a b␍↵→U+00A0U+FEFFU+202EU+FE0FU+3164中"
+    assert "".join(run.text for run in runs) == "a b←↵→U+00A0U+FEFFU+202EU+FE0FU+3164中"
     assert first_difference("cop", "cоp").now.code_points == "U+043E CYRILLIC SMALL LETTER O"
 
 
