@@ -31,7 +31,7 @@ from clm_engine.text.prompt import PromptBuilder
 Turn = dict[str, Any]
 
 SWITCHED = ("L1", "L2", "L3", "L5")
-TIMED_EVERY = 8
+TIMED_EVERY = 4
 """One conversation in so many also runs with each layer off."""
 REPLY_TOKENS = 24
 
@@ -72,11 +72,13 @@ def publish_templates(settings: dict[str, str], turns: list[Turn], policy: str) 
 
 
 def gateway(options: argparse.Namespace, turns: list[Turn], folder: str) -> dict[str, Any]:
-    """From the body's bytes to the engine's request, by the gateway's own code. No model runs."""
-    settings = {"CLM_DATA_DIR": folder, "CLM_ENCODER": "none"}
+    """Processor time from the body's bytes to the engine's request. No model runs."""
+    # The search for a miss's cause belongs beside a prefill, and would land in later requests.
+    settings = {"CLM_DATA_DIR": folder, "CLM_ENCODER": "none", "CLM_MISS_MEMORY_MB": "0"}
     tenant = publish_templates(settings, turns, support_policy(options.data))
     from clmsite.gateway import preparation
     from clmsite.gateway.exchange import Exchange
+    from clmsite.layers.hub import HUB
     from clmsite.layers.visit import SWITCHES
     from clmsite.tenants.access import caller_for
     from clmsite.tenants.policy import Policy
@@ -98,12 +100,13 @@ def gateway(options: argparse.Namespace, turns: list[Turn], folder: str) -> dict
         for conversation, body in requests(turns):
             timed = conversation % TIMED_EVERY == 0
             exchange = Exchange(replace(own, policy=policy) if timed else own, "api")
-            content, started = json.dumps(body).encode(), time.perf_counter()
+            content, started = json.dumps(body).encode(), time.process_time()
             _, request = await preparation.prepare(exchange, content)
             if timed:
-                times.append((time.perf_counter() - started) * 1000)
+                times.append((time.process_time() - started) * 1000)
                 digests.append(hash(tuple(request.prompt)))
             layers.append(exchange.record.layers)
+        HUB.forget(own.cache_identity, SWITCHED)
         return layers, times, digests
 
     async def compare() -> dict[str, Any]:
@@ -136,13 +139,14 @@ def model(options: argparse.Namespace, turns: list[Turn], folder: str) -> dict[s
             if attempt >= 10 and reply["clm"]["layers"]["L4"]["outcome"] != "skip":
                 break
         bodies = [body for _, body in requests(turns)]
-        replies, saved = [], []
+        replies, saved, passes = [], [], []
         for body in bodies:
             replies.append(reply := ask(body, similar_replies=True))
             if reply["clm"]["layers"]["L4"]["outcome"] == "hit":
                 plain = ask(body)
                 assert plain["choices"] == reply["choices"]
                 saved.append(_ms(plain, "decode") - _ms(reply, "decode"))
+                passes += [plain["clm"]["forward_passes"] - reply["clm"]["forward_passes"]]
         cold = ask(bodies[0], prefix_cache=False)
     return {
         "requests": len(replies),
@@ -150,6 +154,7 @@ def model(options: argparse.Namespace, turns: list[Turn], folder: str) -> dict[s
             "hit_rate": _hit_rate([reply["clm"]["layers"] for reply in replies], "L4"),
             "hits": len(saved),
             "decoding_saved_by_a_hit_ms": fmean(saved) if saved else None,
+            "passes_saved_by_a_hit": fmean(passes) if passes else None,
             "look_up_ms": median(_ms(reply, "similar") for reply in replies),
             "saved_ms": (sum(saved) - sum(_ms(each, "similar") for each in replies)) / len(replies),
         },
@@ -171,12 +176,12 @@ def _ms(reply: dict[str, Any], stage: str) -> float:
 
 
 def main() -> None:
-    figures = {"gateway": (gateway, None), "model": (model, 300)}
+    figures = {"gateway": (gateway, 2000), "model": (model, 150)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("figure", choices=figures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--turns", type=int, help="by default all, or 300 with the model")
+    parser.add_argument("--turns", type=int, help="by default 2,000, or 150 with the model")
     options = parser.parse_args()
     measure, usual_turns = figures[options.figure]
     lines = (options.data / "dialogues_en_sgd.jsonl").read_bytes().splitlines()
