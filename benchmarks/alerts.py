@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 DAY, WEEK = 1440, 7 * 1440
-RATES = (20, 100, 600)
+RATES = (20, 100, 200, 600)
 """Requests a minute, on average."""
 
 
@@ -78,8 +78,8 @@ def firings(kind: str, traffic: Minutes, checks: range, shift: float = 0.0) -> l
     return fired
 
 
-def measure(rate: int, weeks: int, shifts: int) -> dict:
-    random, first = np.random.default_rng(rate), WEEK + 120
+def measure(rate: int, weeks: int, shifts: int, seed: int) -> dict:
+    random, first = np.random.default_rng([seed, rate]), WEEK + 120
     alarms: dict[str, list[int]] = {"compression": [], "hit_rate": []}
     delays: dict[str, list[float]] = {kind: [] for kind in alarms}
     for _ in range(weeks):
@@ -105,13 +105,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weeks", type=int, default=20)
     parser.add_argument("--shifts", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
     import django
 
     django.setup()
     for rate in RATES:
-        results = measure(rate, options.weeks, options.shifts)
+        results = measure(rate, options.weeks, options.shifts, options.seed)
         print(json.dumps({"requests_a_minute": rate, **results}, default=float), flush=True)
 
 

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 WIDENINGS = (1, 3, 12)
 """Where a rule's window is too thin or too noisy, these multiples of it are read instead."""
 DRIFT_SIGMAS = 4.5
+SKEWED_SAMPLES = 50
+"""One long conversation can carry a small window, whose mean is then far from normal."""
 CEILING_SIGMAS = 3.0
 FEWEST_SPANS = 4
 """Quarters of an hour with traffic, from which the noise is estimated."""
@@ -88,7 +90,8 @@ def judge_drift(
     scale = 1 if direction == "points" else baseline
     verdict = NO_DATA
     for windows, tally in _widenings(limits, recent):
-        noise = DRIFT_SIGMAS * spread / math.sqrt(tally.samples) / scale
+        sigmas = DRIFT_SIGMAS * (1 + SKEWED_SAMPLES / tally.samples)
+        noise = sigmas * spread / math.sqrt(tally.samples) / scale
         change = (tally.ratio - baseline) / scale
         amount = {"either": abs(change), "fall": -change, "points": change}[direction]
         if amount > max(limits.warning, noise):
