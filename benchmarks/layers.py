@@ -165,7 +165,7 @@ def look_up(options: argparse.Namespace) -> dict[str, Any]:
 def repeat(options: argparse.Namespace) -> dict[str, Any]:
     """Opening questions of SGD's conversations: new, again, and with a word added."""
     turns = records(options.data / "dialogues_en_sgd.jsonl")
-    openings = {turn["session_id"]: turn["user"] for turn in reversed(turns[:200])}
+    openings = {turn["session_id"]: turn["user"] for turn in reversed(turns[: options.turns])}
     system = {"role": "system", "content": support_policy(options.data)}
     with tempfile.TemporaryDirectory() as data_dir:
         settings = clm_settings(data_dir, options.model, 8192)
@@ -210,6 +210,7 @@ def main() -> None:
     parser.add_argument("figure", choices=figures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--count", type=int, default=1_000_000, help="fingerprints to store")
+    parser.add_argument("--turns", type=int, default=200, help="whose openings are repeated")
     parser.add_argument("--embeddings", type=Path, help="a .npy file to keep them in between runs")
     options = parser.parse_args()
     print(json.dumps(figures[options.figure](options), indent=2))
