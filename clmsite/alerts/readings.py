@@ -21,6 +21,7 @@ from clmsite.rollups.measures import LAYERS, Traffic
 from clmsite.rollups.models import HOUR, QUARTER, floor
 from clmsite.rollups.selectors import Edges, Group, Label, Rollups, Scope, past_minutes
 from clmsite.tenants.models import LOAD_TEST_SLUG
+from clmsite.workers.interface import WorkerStatus
 from clmsite.workers.selectors import worker_statuses
 
 USUAL_DAYS = 7
@@ -187,11 +188,18 @@ def _workers(check: _Check) -> Iterator[Reading]:
     ready = sum(worker.state in ("ready", "starting") for worker in workers)
     down = [worker for worker in workers if worker.state in ("restarting", "lost")]
     for worker in workers:
-        level = (Level.WARNING if ready else Level.CRITICAL) if worker in down else Level.CLEAR
+        level = (
+            (Level.WARNING if ready else Level.CRITICAL) if worker in down else _recovery([worker])
+        )
         yield Reading(worker.name, Verdict(level, ready), page)
-    yield Reading(
-        WHOLE_FLEET, Verdict(Level.CLEAR if ready or down else Level.CRITICAL, ready), page
-    )
+    level = _recovery(workers) if ready or down else Level.CRITICAL
+    yield Reading(WHOLE_FLEET, Verdict(level, ready), page)
+
+
+def _recovery(workers: Sequence[WorkerStatus]) -> Level:
+    """One that is starting may yet fail to load its model."""
+    starting = all(worker.state == "starting" for worker in workers)
+    return Level.NEAR if starting else Level.CLEAR
 
 
 _READERS: dict[Kind, Callable[[_Check], Iterator[Reading]]] = {

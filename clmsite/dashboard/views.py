@@ -21,11 +21,12 @@ from clmsite.dashboard.panels import Value
 from clmsite.dashboard.selection import Selection, between, read_choices
 from clmsite.dashboard.selectors import objectives
 from clmsite.monitoring.selectors import request_log
-from clmsite.rollups.selectors import Rollups, backlog
+from clmsite.rollups.selectors import Rollups, backlog, waiting_since
 from clmsite.workers.selectors import worker_statuses
 
 LATEST_REQUESTS = 5
 NOTABLE_BACKLOG = 5000
+NOTABLE_DELAY = timedelta(minutes=1)
 MOST_TICKS = 6
 REFRESH_SECONDS = {timedelta(hours=1): 5, timedelta(days=1): 20, timedelta.max: 60}
 """By the period's length. A long one costs more to draw, and changes less."""
@@ -44,7 +45,7 @@ def page(request: HttpRequest, name: str = "overview") -> HttpResponse:
 
 
 def _contents(name: str, chosen: Selection) -> dict[str, Any]:
-    period, waiting = chosen.period, backlog()
+    period = chosen.period
     length, edges = period.end - period.start, period.edges
     live = not chosen.options["before"] or period.end > timezone.now() - timedelta(minutes=5)
     return {
@@ -57,7 +58,17 @@ def _contents(name: str, chosen: Selection) -> dict[str, Any]:
         },
         "refresh_seconds": live
         and next(s for most, s in REFRESH_SECONDS.items() if length <= most),
-        "backlog": waiting if waiting > NOTABLE_BACKLOG else 0,
+        **_lag(),
+    }
+
+
+def _lag() -> dict[str, Any]:
+    """Without `clm jobs`, a busy fleet would look idle."""
+    waiting, since = backlog(), waiting_since()
+    late = since is not None and timezone.now() - since > NOTABLE_DELAY
+    return {
+        "backlog": waiting if late or waiting > NOTABLE_BACKLOG else 0,
+        "needs_jobs": late and bool(settings.CLM.redis_url),
     }
 
 

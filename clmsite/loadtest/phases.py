@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 
 import httpx2
 from django.core.exceptions import ValidationError
@@ -27,8 +28,15 @@ class Measurements:
     """Each with the second of the phase at which it was due."""
     traffic_seconds: float = 0.0
     unanswered: int = 0
-    """Sent, and still running at the time limit."""
+    """Sent, and still running when the test was ended."""
     cut_short: bool = False
+    """By the time limit."""
+    stopped: bool = False
+    """By the operator."""
+
+    @property
+    def count(self) -> int:
+        return len(self.cold) + len(self.curve) + len(self.traffic)
 
 
 def measure(
@@ -37,12 +45,15 @@ def measure(
     ttl: int | None,
     log: Sequence[Conversation] | None,
     progress: Progress,
-) -> Measurements:
-    async def run() -> Measurements:
-        async with target.connect() as http:
-            return await _Test(plan, http, workload.pauses(plan, ttl), log).run(progress)
+    found: Measurements,
+) -> None:
+    """Fills `found`, so that the caller has it however the test ends."""
 
-    return asyncio.run(run())
+    async def run() -> None:
+        async with target.connect() as http:
+            await _Test(plan, http, workload.pauses(plan, ttl), log, found).run(progress)
+
+    asyncio.run(run())
 
 
 class _Test:
@@ -52,31 +63,34 @@ class _Test:
         http: httpx2.AsyncClient,
         pauses: list[float],
         log: Sequence[Conversation] | None,
+        found: Measurements,
     ) -> None:
         self._plan, self._http, self._pauses, self._log = plan, http, pauses, log
         self._salt = secrets.token_hex(8)  # So that no earlier test has warmed this one.
-        self._found, self._stage = Measurements(), "Starting"
+        self._found, self._stage = found, "Starting"
 
-    async def run(self, progress: Progress) -> Measurements:
+    async def run(self, progress: Progress) -> None:
         plan, found = self._plan, self._found
         steps = max(plan.cold_requests + len(self._pauses) + plan.requests, 1)
         deadline = time.monotonic() + plan.max_seconds
         phases = asyncio.create_task(self._phases())
         try:
             while not phases.done() and (left := deadline - time.monotonic()) > 0:
-                done = len(found.cold) + len(found.curve) + len(found.traffic)
-                progress(self._stage, done / steps)  # It raises when the operator stops the test.
+                progress(self._stage, found.count / steps)  # It raises when the job is stopped.
                 await asyncio.wait([phases], timeout=min(left, 0.25))
+            found.cut_short = not phases.done()
+        except BaseException:
+            found.stopped = True
+            raise
         finally:
-            found.cut_short = phases.cancel()
+            phases.cancel()
             with suppress(asyncio.CancelledError):
                 await phases
-        return found
 
     async def _phases(self) -> None:
         # Not measured: it opens the connection, and shows whether the test can work at all.
         if error := (await self._ask("Trial", 0)).error:
-            raise ValidationError(f"The first request failed. {error}")
+            raise ValidationError(f"The first request to {self._plan.origin} failed. {error}")
         self._stage = "Cold baseline"
         for number in range(self._plan.cold_requests):
             self._found.cold.append(await self._ask(f"Cold {number}", 0))
@@ -87,14 +101,20 @@ class _Test:
 
     async def _curve(self) -> None:
         """Each pause has a prefix of its own, so all run at once. Requests go one at a time."""
-        waiting = []
+        waiting: list[tuple[float, float]] = []
         for pause in reversed(self._pauses):
-            await self._ask(f"Pause {pause}", 0)
-            waiting.append((time.monotonic() + pause, pause))
-        for due, pause in sorted(waiting):
-            await asyncio.sleep(due - time.monotonic())
-            idle = time.monotonic() - due + pause
-            self._found.curve.append((idle, await self._ask(f"Pause {pause}", 1)))
+            cold = await self._ask(f"Pause {pause}", 0)
+            heappush(waiting, (time.monotonic() + pause, pause))
+            # What falls due during the next cold request goes first, or its pause would stretch.
+            while waiting and waiting[0][0] < time.monotonic() + cold.total_ms / 1000:
+                await self._ask_again(*heappop(waiting))
+        while waiting:
+            await self._ask_again(*heappop(waiting))
+
+    async def _ask_again(self, due: float, pause: float) -> None:
+        await asyncio.sleep(due - time.monotonic())
+        idle = time.monotonic() - due + pause
+        self._found.curve.append((idle, await self._ask(f"Pause {pause}", 1)))
 
     async def _traffic(self) -> None:
         """An open loop: a slow server does not slow the arrivals."""
@@ -115,9 +135,7 @@ class _Test:
             if found.unanswered >= MOST_IN_FLIGHT:
                 sample = Sample(error=f"Not sent: {MOST_IN_FLIGHT} requests were in flight.")
             else:
-                found.unanswered += 1
                 sample = await self._send(messages, due)
-                found.unanswered -= 1
             found.traffic.append((due - start, sample))
             due = time.perf_counter()
 
@@ -136,4 +154,7 @@ class _Test:
             "cache_salt": self._salt,
             "clm": {"priority": plan.priority} if plan.priority == "batch" else None,
         }
-        return await chat(self._http, body, due)
+        self._found.unanswered += 1
+        sample = await chat(self._http, body, due)
+        self._found.unanswered -= 1
+        return sample

@@ -41,6 +41,12 @@ def _shortfalls(results: Json) -> list[str]:
             "They are in no percentile."
         )
         said.append(message.format(**results))
+    if results["stopped"]:
+        message = _(
+            "The test was stopped. Requests without an answer by then: {unanswered}. "
+            "They are in no percentile."
+        )
+        said.append(message.format(**results))
     if results["failed"]:
         said.append(_("Failed requests: {failed}. They are in no percentile.").format(**results))
     return said

@@ -25,6 +25,7 @@ def summarise(found: Measurements, ttl: int | None) -> Json:
     return {
         "version": FORMAT_VERSION,
         "cut_short": found.cut_short,
+        "stopped": found.stopped,
         "unanswered": found.unanswered,
         "failed": errors.total(),
         "errors": dict(errors.most_common(10)),

@@ -6,11 +6,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.core.files.uploadedfile import UploadedFile
 from django.db import transaction
 from django.utils import timezone
 from django.utils.translation import gettext as _
+from filelock import FileLock, Timeout
 
 from clm_engine.mining.logs import Conversation, LogError, read_log
 from clmsite.jobs import services as jobs
@@ -28,9 +30,9 @@ from clmsite.tenants.models import DEFAULT_SLUG, LOAD_TEST_SLUG, Tenant
 KEY_NAME = "CLM's own traffic (temporary)"
 
 
-def plan(author: str, **settings: Any) -> LoadTest:
+def plan(author: str, **given: Any) -> LoadTest:
     """Checked, and not yet saved."""
-    test = LoadTest(author=author, **settings)
+    test = LoadTest(author=author, **given)
     test.full_clean(exclude=["origin", "run", "results"])
     find_tenant(test.policy_of)
     return test
@@ -45,7 +47,7 @@ def find_tenant(slug: str) -> Tenant:
 
 def enqueue(test: LoadTest, origin: str, log: "UploadedFile[bytes] | None" = None) -> LoadTest:
     if Run.objects.filter(kind=LOAD_TEST, state__in=UNFINISHED).exists():
-        raise ValidationError(_("Another load test is running. They would disturb each other."))
+        raise _another_is_running()
     tenant, reason = _own_tenant(), f"Started by {test.author}"
     test.origin, test.log_name = origin, (log.name or "") if log else ""
 
@@ -78,9 +80,10 @@ def run_here(test: LoadTest, log: Sequence[Conversation] | None, progress: Progr
     """In a tenant of its own, so that no real tenant's charts, alerts or phrases take it in."""
     knob, policy = f"cache_ttl_{test.priority}", find_tenant(test.policy_of).policy
     changes = {"priority": test.priority, knob: test.ttl or getattr(policy, knob)}
-    tenant = tenants.update_tenant(_own_tenant(), policy=policy.model_copy(update=changes))
-    with temporary_key(test.origin, tenant) as target:
-        run_against(test, target, log, progress, changes[knob])
+    with _alone():
+        tenant = tenants.update_tenant(_own_tenant(), policy=policy.model_copy(update=changes))
+        with temporary_key(test.origin, tenant) as target:
+            run_against(test, target, log, progress, changes[knob])
 
 
 def run_against(
@@ -90,8 +93,20 @@ def run_against(
     progress: Progress,
     ttl: int | None = None,
 ) -> None:
-    test.results = summarise(phases.measure(test, target, ttl, log, progress), ttl)
-    test.save()
+    """A test that is stopped keeps what it has measured."""
+    found = phases.Measurements()
+
+    def keep() -> None:
+        test.results = summarise(found, ttl)
+        test.save()
+
+    try:
+        phases.measure(test, target, ttl, log, progress, found)
+    except BaseException:
+        if found.stopped and found.count:
+            keep()
+        raise
+    keep()
 
 
 def probe_here(origin: str, tenant: str, first: Json, second: Json | None) -> Probe:
@@ -109,6 +124,21 @@ def temporary_key(origin: str, tenant: Tenant) -> Iterator[Target]:
         yield Target(origin, token)
     finally:
         tenants.revoke_key(key)
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Tests share one tenant, so a second would replace the policy of the first."""
+    try:
+        held = FileLock(settings.CLM.data_dir / "loadtest.lock").acquire(blocking=False)
+    except Timeout:
+        raise _another_is_running() from None
+    with held:
+        yield
+
+
+def _another_is_running() -> ValidationError:
+    return ValidationError(_("Another load test is running. They would disturb each other."))
 
 
 @transaction.atomic

@@ -1,11 +1,13 @@
 """A server for a command to send traffic to: the data folder's own, started if need be."""
 
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
+from types import FrameType
 
 import httpx2
 from django.core.management.base import CommandError
@@ -32,6 +34,22 @@ def server(model: str | None = None) -> Iterator[tuple[str, bool]]:
                 raise CommandError(f"The server at {local_origin()} has no worker that is ready.")
             time.sleep(0.2)
         yield local_origin() or "", child is None
+
+
+@contextmanager
+def ending_in_order() -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C. By default it would leave the key valid and the server running."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        # While requests run, the handler is asyncio's, which cancels them.
+        handler = signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
+    earlier = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 @contextmanager

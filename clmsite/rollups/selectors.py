@@ -21,6 +21,7 @@ from django.db.models import Max, Q, Sum
 from django.utils import timezone
 from numpy.typing import NDArray
 
+from clmsite.monitoring.models import RequestRecord
 from clmsite.monitoring.selectors import last_record_id
 from clmsite.rollups import blocks
 from clmsite.rollups.histogram import BINS, Histogram
@@ -77,6 +78,14 @@ def backlog() -> int:
     return max(
         last_record_id() - (Mark.objects.values_list("record_id", flat=True).first() or 0), 0
     )
+
+
+def waiting_since() -> datetime | None:
+    """When the next record to be summed ended."""
+    mark = Mark.objects.values_list("record_id", flat=True).first() or 0
+    waiting = RequestRecord.objects.filter(pk__gt=mark).order_by("pk")
+    first = waiting.values_list("created", "total_ms").first()
+    return first[0] + timedelta(milliseconds=first[1]) if first else None
 
 
 @dataclass(frozen=True)

@@ -148,10 +148,12 @@ def test_a_lost_worker_fires_until_it_returns_or_is_acknowledged(watch, clock, m
     assert fleet(a="starting") == {}
     assert fleet(a="ready", b="lost", c="drained") == {"b": Severity.WARNING}
     assert fleet(a="restarting", b="lost") == dict.fromkeys("ab", Severity.CRITICAL)
+    assert fleet(a="starting", b="lost").keys() == {"a", "b"}
     assert fleet(a="ready").keys() == {"b"}
     services.acknowledge(Alert.objects.get(subject="b"), "ada")
     assert fleet(a="ready") == {}
-    assert fleet() == {"": Severity.CRITICAL}
+    assert fleet() == fleet(a="starting") == {"": Severity.CRITICAL}
+    assert fleet(a="ready") == {}
 
 
 def test_the_shipped_rules_are_each_kinds_usual_ones():

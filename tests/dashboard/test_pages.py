@@ -50,6 +50,15 @@ def test_the_overview_sums_what_the_filters_leave(admin, traffic):
     assert figures(admin, "overview", tenant="other")["requests"] == 0
 
 
+def test_a_fleet_whose_jobs_are_down_does_not_pass_for_idle(admin, log, configure):
+    configure(redis_url="redis://127.0.0.1")
+    log(created=EARLIER, total_ms=3_600_000)  # A slow request is logged long after it arrived.
+    assert "clm jobs" not in admin.get(path_of("latency")).text
+    roll_up()
+    log(created=EARLIER)
+    assert "clm jobs" in admin.get(path_of("latency")).text
+
+
 @pytest.mark.parametrize("name", TABS)
 def test_a_page_takes_as_many_queries_for_more_tenants_and_days(name, admin, traffic, log):
     def queries(period):

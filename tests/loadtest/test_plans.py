@@ -1,4 +1,9 @@
+import asyncio
+import json
+import signal
 from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,8 +11,8 @@ from django.core.exceptions import ValidationError
 from django.core.management import CommandError, call_command
 
 from clm_engine.mining.logs import Conversation, Message
-from clmsite.loadtest import probe, report, workload
-from clmsite.loadtest.client import Sample
+from clmsite.loadtest import phases, probe, report, services, workload
+from clmsite.loadtest.client import Sample, Target
 from clmsite.loadtest.models import LoadTest
 from clmsite.loadtest.phases import Measurements
 from clmsite.loadtest.results import summarise
@@ -67,6 +72,65 @@ def test_a_bad_plan_is_refused_before_any_server_starts(db, flags, problem):
 def test_only_one_test_runs_at_a_time(admin):
     first, second = (admin.post("/api/loadtests/", {}, "application/json") for _ in range(2))
     assert (first.status_code, second.status_code) == (201, 400)
+
+
+def test_a_command_does_not_change_the_policy_under_a_running_test(
+    db, configure, tmp_path, monkeypatch
+):
+    def start_another(*_):
+        with pytest.raises(ValidationError, match="Another load test"):
+            services.run_here(LoadTest(ttl=600), None, print)
+        assert services.find_tenant("clm-loadtest").policy.cache_ttl_interactive == 4
+
+    configure(data_dir=tmp_path)
+    monkeypatch.setattr(phases, "measure", start_another)
+    services.run_here(LoadTest(ttl=4), None, print)
+
+
+def test_slow_cold_requests_do_not_stretch_the_pauses(db, monkeypatch):
+    clock, seen = SimpleNamespace(now=0.0), set()
+
+    async def sleep(seconds):
+        clock.now += max(seconds, 0)
+
+    async def chat(http, body, due):
+        prefix = body["messages"][0]["content"]
+        seconds = 0.01 if prefix in seen else 3
+        seen.add(prefix)
+        await sleep(seconds)
+        return Sample(total_ms=seconds * 1000)
+
+    monkeypatch.setattr(phases, "chat", chat)
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    now = dict.fromkeys(("monotonic", "perf_counter"), lambda: clock.now)
+    monkeypatch.setattr(phases, "time", SimpleNamespace(**now))
+    test = LoadTest(requests=0, cold_requests=0)
+    services.run_against(test, Target("http://127.0.0.1", "key"), None, lambda *_: None, ttl=10)
+    pauses = [point["pause_seconds"] for point in test.results["curve"]]
+    assert pauses == pytest.approx(workload.pauses(test, 10), abs=0.05)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_test_reports_what_it_has(
+    db, configure, tmp_path, monkeypatch, capsys, ending
+):
+    replies = [Sample(first_token_ms=5, prompt_tokens=10)] * 3
+
+    async def chat(*_):
+        if not replies:
+            signal.raise_signal(signal.SIGTERM if ignored else ending)
+            await asyncio.Future()
+        return replies.pop()
+
+    ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # As in a background job.
+    configure(data_dir=tmp_path)
+    monkeypatch.setattr(phases, "chat", chat)
+    with pytest.raises(SystemExit, match="130"):
+        call_command("loadtest", "--url", "http://127.0.0.1", "--api-key", "key", "--json")
+    results = json.loads(capsys.readouterr().out)
+    assert (results["stopped"], results["cut_short"]) == (True, False)
+    assert results["latency"]["cold"]["requests"] == 2
+    assert "The test was stopped" in Path(results["report"]).read_text()
 
 
 def test_a_probe_takes_text_messages_or_a_request():

@@ -18,6 +18,10 @@ class Command(ReportCommand):
         )
         parser.add_argument("--model", help="for the server that is started if none is running")
 
+    def handle(self, *args: Any, **options: Any) -> None:
+        with serving.ending_in_order():
+            super().handle(*args, **options)
+
     def report(self, **options: Any) -> Report:
         if not 3 <= options["conversations"] <= 10_000:
             raise CommandError("--conversations must be between 3 and 10,000.")

@@ -10,6 +10,7 @@ from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
 from django.core.management.base import CommandError
 from django.db import models
 
+from clm_engine.mining.logs import Conversation
 from clmsite.console.commands import Report, ReportCommand
 from clmsite.dashboard.units import show
 from clmsite.loadtest import probe, report, services, serving
@@ -20,6 +21,13 @@ from clmsite.tenants.models import DEFAULT_SLUG
 
 class Command(ReportCommand):
     help = "Measure a server by cache state, or probe whether a prompt caches."
+    _interrupted = False
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        with serving.ending_in_order():
+            super().handle(*args, **options)
+        if self._interrupted:
+            raise SystemExit(130)
 
     def add_options(self, parser: ArgumentParser) -> None:
         for field in LoadTest._meta.fields:
@@ -51,14 +59,23 @@ class Command(ReportCommand):
         if path and not path.parent.is_dir():
             raise CommandError(f"There is no folder {path.parent} for the report.")
         log = services.read(options["replay"]) if options["replay"] else None
-        if remote:
-            test.origin = remote.origin
-            with serving.progress_bar() as progress:
-                services.run_against(test, remote, log, progress)
-        else:
-            with serving.server(test.model) as (test.origin, _), serving.progress_bar() as progress:
-                services.run_here(test, log, progress)
+        try:
+            _run(test, remote, log)
+        except KeyboardInterrupt:
+            if test.pk is None:
+                raise
+            self._interrupted = True
         return _reported(test, path or settings.CLM.data_dir / f"loadtest-{test.pk}.html")
+
+
+def _run(test: LoadTest, remote: Target | None, log: list[Conversation] | None) -> None:
+    if remote:
+        test.origin = remote.origin
+        with serving.progress_bar() as progress:
+            services.run_against(test, remote, log, progress)
+    else:
+        with serving.server(test.model) as (test.origin, _), serving.progress_bar() as progress:
+            services.run_here(test, log, progress)
 
 
 def _flag(name: str) -> str:

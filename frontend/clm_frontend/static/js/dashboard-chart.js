@@ -47,7 +47,7 @@ function valueAxis({ unit, lines, log_range: [least, most] }) {
 
 export function chart(panel, axis) {
   const overTime = !panel.categories.length;
-  const x = overTime ? axis.labels : panel.categories;
+  const x = overTime ? axis.labels : panel.categories.map((name) => name.replaceAll(" ", "<br>"));
   const shown = panel.lines.filter((line) =>
     line.values.some((value) => (line.style === "bar" && overTime ? value : value !== null)),
   );
@@ -80,6 +80,8 @@ export function chart(panel, axis) {
     const spike = { spikecolor: colour("secondary", 0.4), spikethickness: -2, spikedash: "solid" };
     Object.assign(layout.xaxis, { tickvals: ticks.map((at) => x[at]), tickangle: 0, ...spike });
   } else {
+    layout.xaxis.tickangle = 0;
+    layout.xaxis.tickfont = { size: 10 };
     layout.yaxis.range = [0, 1.15];
   }
   return { traces, layout, filtersAt: overTime && ((point) => axis.spans[x.indexOf(point.x)]) };
