@@ -53,6 +53,8 @@ def body_of(prompt: str) -> Json:
     text = prompt.strip()
     if not text:
         raise ValidationError(_("The prompt is empty."))
+    if text.startswith(("```", "//", "/*")) and '"role"' in text:
+        raise ValidationError(_("Remove the code fence or comment from around the JSON."))
     if "".join(text[:200].split()).startswith(('{"', '[{"')):
         try:
             given = json.loads(text)

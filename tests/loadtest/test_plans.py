@@ -137,5 +137,7 @@ def test_a_probe_takes_text_messages_or_a_request():
     messages = [{"role": "user", "content": "[a] {b}"}]
     for given in ("[a] {b}\n", '[{"role": "user", "content": "[a] {b}"}]'):
         assert probe.body_of(given) == {"messages": messages}
+    with pytest.raises(ValidationError, match="code fence"):
+        probe.body_of(f"```json\n{json.dumps(messages)}\n```")
     with pytest.raises(ValidationError, match="starts like JSON"):
         probe.body_of('{\n "messages": [')
