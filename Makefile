@@ -8,7 +8,7 @@ run: install
 	$(BIN)/clm serve $(ARGS)
 
 test: install-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -8,6 +8,20 @@ from tests.serving import Server
 
 # Triton reads this when it is first imported, which Transformers may do in any test.
 os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # An engine's spinning threads would starve the other process's tests.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+SHARING_SERVERS = ("contexts", "fleet", "history")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file runs in one process and in order, and so does a folder that has its own servers."""
+    for item in items:
+        folder = item.path.parent.name
+        group = folder if folder in SHARING_SERVERS else f"{folder}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
