@@ -6,7 +6,7 @@ import docx
 from pypdf import PdfWriter
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
-PICTURE = b"BI /W 1 /H 1 /BPC 8 /CS /G ID \x80 EI"
+PICTURE = b"BI /W 1 /H 1 /BPC 8 /CS /G ID \x80 EI\n"
 TOPICS = ["boiler", "garden", "parking", "laundry", "elevator", "mailbox", "rooftop", "cellar"]
 
 
