@@ -31,7 +31,7 @@ class Trial:
     def __init__(self, server: Endpoint) -> None:
         self.server = server
         self.tallies: Tally = defaultdict(Counter)
-        self._runs = 0
+        self._runs: Counter[str] = Counter()
 
     def compare(
         self,
@@ -42,9 +42,9 @@ class Trial:
         clients: int,
         **options: Any,
     ) -> None:
-        self._runs += 1
+        self._runs[work] += 1  # Each kind of work takes turns at going first.
         replies = {}
-        for suffix in ("off", mode)[:: 1 if self._runs % 2 else -1]:
+        for suffix in ("off", mode)[:: 1 if self._runs[work] % 2 else -1]:
             # A salt for each mode, so that neither finds the other's turns in the cache.
             settings = {"cache_salt": suffix, "clm": {"suffix": suffix}, **options}
             self.server.converse(system, ["Hello"], **{**settings, "max_tokens": 1})
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--system", choices=["policy", "short"], default="policy")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--min-confidence", type=float, default=0.85)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data_dir:

@@ -10,8 +10,9 @@ from clm_kernels.backend import Backend
 from clm_kernels.batch import PAGE_TOKENS, Batch, Span, pages_for
 
 MAX_DRAFT_TOKENS = 16
-_ROW_COUNTS = {"cpu": (1, 2, 4, 6, 8, 12, 24), "cuda": (1, 4, 16, 64, 128, 256)}
-_CONTEXT, _CONTEXT_ROWS = 2048, 8
+_ROW_COUNTS = {"cpu": (1, 2, 4, 8, 12, 24, 64), "cuda": (1, 4, 16, 64, 128, 256)}
+"""More rows cost what the last ones did, so those must be past where memory hides arithmetic."""
+_CONTEXT, _CONTEXT_ROWS = 2048, 24
 _ROUNDS, _SECONDS_FOR_ROUNDS = 4, 1.0
 _ROW_OVERHEAD = 100e-6
 """Seconds of drafting and sampling for each row, outside the pass."""
@@ -48,7 +49,8 @@ def measure_cost(backend: Backend, window: int) -> PassCost:
     context = min(_CONTEXT, window - _CONTEXT_ROWS) // PAGE_TOKENS * PAGE_TOKENS
     if len(counts) < 2 or context <= 0:
         return PassCost((1, 2), (1.0, 2.0))
-    shapes = [*((0, rows) for rows in counts), (context, 1), (context, _CONTEXT_ROWS)]
+    shapes = [(0, rows) for rows in sorted({*counts, _CONTEXT_ROWS})]
+    shapes += [(context, 1), (context, _CONTEXT_ROWS)]
     best = dict.fromkeys(shapes, float("inf"))
     deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
     for done in range(_ROUNDS):
@@ -61,8 +63,8 @@ def measure_cost(backend: Backend, window: int) -> PassCost:
             best[start, rows] = min(best[start, rows], time.perf_counter() - began)
     # Noise must not make more rows look cheaper than fewer.
     rows_only = PassCost(counts, list(accumulate((best[0, rows] for rows in counts), max)))
-    one = max(best[context, 1] - rows_only.of_rows(1), 0)
-    further = max(best[context, _CONTEXT_ROWS] - rows_only.of_rows(_CONTEXT_ROWS) - one, 0)
+    one = max(best[context, 1] - best[0, 1], 0)
+    further = max(best[context, _CONTEXT_ROWS] - best[0, _CONTEXT_ROWS] - one, 0)
     attend = further / (_CONTEXT_ROWS - 1)
     return PassCost(counts, rows_only.row_seconds, one / context, attend / context)
 
