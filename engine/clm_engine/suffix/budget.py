@@ -14,7 +14,7 @@ _ROW_COUNTS = {"cpu": (1, 2, 4, 8, 12, 24, 64), "cuda": (1, 4, 16, 64, 128, 256)
 """More rows cost what the last ones did, so those must be past where memory hides arithmetic."""
 _CONTEXT, _CONTEXT_ROWS = 2048, 24
 _ROUNDS, _SECONDS_FOR_ROUNDS = 4, 1.0
-_ROW_OVERHEAD = 100e-6
+_ROW_OVERHEAD = 200e-6
 """Seconds of drafting and sampling for each row, outside the pass."""
 _SMOOTHING = 0.02
 
@@ -93,15 +93,16 @@ class DraftBudget:
         """
         cost, sequences = self.cost, len(contexts)
         plain = cost.of_decoding(contexts, shared)
-        token_seconds = plain / sequences / self._speedup
         rows = sequences + prefill_rows
+        without_drafts = cost.of_rows(rows)
+        # Beside a prompt, a plain token costs only its row: the pass would run anyway.
+        token_seconds = (plain + without_drafts - cost.of_rows(sequences)) / rows / self._speedup
         ranked = sorted(
             ((chance, owner) for owner, draft in enumerate(chances) for chance in draft),
             reverse=True,
         )
         expected = attention = best_gain = 0.0
         best_count, best_speedup = 0, 1.0
-        without_drafts = cost.of_rows(rows)
         for count, (chance, owner) in enumerate(ranked, 1):
             expected += chance
             attention += cost.attend_seconds * contexts[owner]

@@ -19,6 +19,10 @@ def test_likelier_drafts_are_longer():
     assert 3 <= chosen()[0] <= 5
 
 
+def test_a_pass_that_a_prompt_fills_has_no_cheap_rows_for_drafts():
+    assert DraftBudget(COST).choose([FADING], [100], prefill_rows=144) == [0]
+
+
 def test_drafts_shrink_to_nothing_under_load():
     assert sum(chosen(4)) < 4 * chosen()[0]
     assert chosen(32) == [0] * 32
