@@ -9,8 +9,10 @@ from django.utils.deprecation import MiddlewareMixin
 from django_htmx.http import HttpResponseClientRefresh
 
 # No inline scripts or styles, and nothing from another origin. Tabler's CSS has data: images.
+# The hash is that of nothing: Plotly's colour bars set an empty style attribute.
 CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src 'self' data:; object-src 'none'; "
+    "style-src 'self' 'unsafe-hashes' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='; "
     "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
 

@@ -1,3 +1,6 @@
+import base64
+import hashlib
+
 import pytest
 from django.test import Client
 
@@ -79,4 +82,7 @@ def test_error_pages_explain_themselves(sign_in, monkeypatch):
 def test_pages_allow_nothing_inline_or_foreign(client, db):
     policy = client.get("/login/")["Content-Security-Policy"]
     assert "default-src 'self'" in policy
-    assert "unsafe" not in policy
+    nothing = base64.b64encode(hashlib.sha256().digest()).decode()
+    assert "unsafe" not in policy.replace(
+        f"style-src 'self' 'unsafe-hashes' 'sha256-{nothing}';", ""
+    )
