@@ -46,11 +46,17 @@ def test_the_health_checks_of_compose_pass(fleet, pair, service):
 
 
 def test_conversations_spread_and_each_stays_warm_through_either_gateway(fleet, pair, ask):
-    chats = [[{"role": "user", "content": f"Topic {n}. " + "Go on. " * 60}] for n in range(4)]
-    first = [ask(chat) for chat in chats]
-    assert {reply.clm["worker"] for reply in first} == {"a", "b"}
-    time.sleep(1)  # The other gateway learns of the prefixes from heartbeats alone.
-    for chat, earlier in reversed(list(zip(chats, first, strict=True))):
+    # Cold prompts go to the emptier pool, and earlier tests may have left one far fuller.
+    began = {}
+    for topic in range(50):
+        chat = [{"role": "user", "content": f"Topic {topic}. " + "Go on. " * 60}]
+        reply = ask(chat)
+        began[reply.clm["worker"]] = chat, reply
+        if len(began) == 2:
+            break
+    assert began.keys() == {"a", "b"}
+    time.sleep(2)  # The other gateway learns of the prefixes from heartbeats alone.
+    for chat, earlier in began.values():
         turn = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "More."}]
         later = ask([*chat, *turn], via=fleet.hasty.client())
         assert later.clm["worker"] == earlier.clm["worker"]
