@@ -18,7 +18,7 @@ HELP_FLAGS = {"-h", "--help"}
 # These need no database, or must see it as it is.
 UNMIGRATED = {
     *("check", "makemigrations", "migrate", "showmigrations", "spectacular", "sqlmigrate"),
-    *("worker", "workers"),
+    *("backup", "restore", "worker", "workers"),
 }
 
 
