@@ -10,6 +10,7 @@ from clmsite.contexts.api import ContextViewSet
 from clmsite.costs.api import CostViewSet
 from clmsite.dashboard import views as dashboard
 from clmsite.dashboard.api import DashboardViewSet, ObjectiveViewSet, ReportViewSet
+from clmsite.erasure.api import ErasureViewSet
 from clmsite.experiments.api import ExperimentViewSet
 from clmsite.jobs.api import JobViewSet, RunViewSet
 from clmsite.loadtest.api import LoadTestViewSet
@@ -31,6 +32,7 @@ api.register("misses", MissViewSet, basename="miss")
 api.register("costs", CostViewSet, basename="cost")
 api.register("tenants", TenantViewSet, basename="tenant")
 api.register("keys", ApiKeyViewSet, basename="key")
+api.register("erasures", ErasureViewSet, basename="erasure")
 api.register("contexts", ContextViewSet, basename="context")
 api.register("workers", WorkerViewSet, basename="worker")
 api.register("experiments", ExperimentViewSet, basename="experiment")
@@ -46,6 +48,7 @@ urlpatterns = [
     path("", dashboard.page, name="home"),
     path("", include("clmsite.console.urls")),
     path("", include("clmsite.tenants.urls")),
+    path("erasures/", include("clmsite.erasure.urls")),
     path("alerts/", include("clmsite.alerts.urls")),
     path("requests/", include("clmsite.monitoring.urls")),
     path("misses/", include("clmsite.misses.urls")),

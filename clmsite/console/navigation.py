@@ -43,5 +43,6 @@ NAVIGATION = {
         NavItem("Tenants", "tenants:list", "building"),
         NavItem("API keys", "keys:list", "key", Role.ADMIN),
         NavItem("Users", "users:list", "users", Role.ADMIN),
+        NavItem("Erasures", "erasures:list", "trash", Role.ADMIN),
     ],
 }

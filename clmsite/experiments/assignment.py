@@ -34,8 +34,8 @@ def enrol(exchange: Exchange, chat: ChatRequest, model: EngineInfo) -> Arm | Non
 
 
 def unit_key(experiment: Experiment, chat: ChatRequest) -> str:
-    by_user = experiment.unit == UnitKind.USER and chat.user
-    identity = [chat.user] if by_user else _conversation(chat)
+    by_user = experiment.unit == UnitKind.USER and chat.end_user
+    identity = [chat.end_user] if by_user else _conversation(chat)
     seed = bytes.fromhex(experiment.seed)
     return blake2b(msgspec.json.encode(identity), key=seed, digest_size=16).hexdigest()
 
@@ -55,7 +55,7 @@ def _conversation(chat: ChatRequest) -> list[object]:
         return ["session", chat.session]
     options = chat.clm if chat.clm and chat.clm.template else None
     variables = msgspec.json.encode(options and options.variables, order="sorted")
-    identity: list[object] = [chat.cache_salt or "", chat.user or "", variables]
+    identity: list[object] = [chat.cache_salt or "", chat.end_user, variables]
     for at, message in enumerate(chat.messages):
         if options and message.role == "assistant":
             break  # The template asked the first question.

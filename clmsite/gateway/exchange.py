@@ -6,7 +6,7 @@ The worker's outputs drive it, not the client's connection, so it also ends when
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,7 @@ class Exchange:
         self.cited: dict[str, list[dict[str, Any]]] = {}
         """By context, the retrieved sections with their text, which the record must not hold."""
         self.error: ApiError | None = None
+        self.erased = False
         self.admitted = asyncio.Event()
         """Set once the cache hit is known, or the exchange is done."""
         self.done = asyncio.Event()
@@ -78,6 +79,8 @@ class Exchange:
         await rate_limits.admit(self.caller)
 
     def submit(self, dispatcher: Dispatcher, request: Request) -> None:
+        if self.error:
+            raise self.error
         record, timings = self.record, self.record.timings_ms
         # Timed first: the worker that this wakes may take the core at once.
         record.timings_ms = {"gateway": self._elapsed_ms() - sum(timings.values()), **timings}
@@ -105,6 +108,13 @@ class Exchange:
             self.cancel()
         else:
             self._close(Status.ERROR if error.status >= 500 else Status.REFUSED)
+
+    def erase(self) -> None:
+        """A request that has not reached a worker ends when it is about to."""
+        message = "The request was stopped, because its sender's data is being erased."
+        self.erased, self.error = True, self.error or ApiError(410, message, code="erased")
+        if self._dispatcher:
+            self.cancel()
 
     def _time_out(self) -> None:
         self.fail(ApiError(504, DEADLINE_PASSED, code="deadline_exceeded"))
@@ -173,6 +183,9 @@ class Exchange:
             event.set()
 
         record.status = status
+        if self.erased:
+            record.status = Status.CANCELLED
+            record.drop_text()
         if self.error:
             record.error, record.error_code = str(self.error), self.error.code or ""
         record.total_ms = round(self._elapsed_ms(), 3)
@@ -192,3 +205,7 @@ class Exchange:
 
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self._received) * 1000
+
+
+def under_way(sent_by: Callable[[Mapping[str, str]], bool]) -> list[Exchange]:
+    return [exchange for exchange in _active if sent_by(exchange.record.sender)]

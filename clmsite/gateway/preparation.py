@@ -8,6 +8,8 @@ from clm_engine.context.planner import is_question
 from clm_engine.protocol import Request, SamplingParams
 from clm_engine.validation import check_request
 from clmsite.contexts.chats import attach
+from clmsite.erasure.keys import key_of
+from clmsite.erasure.models import Kind
 from clmsite.experiments.assignment import enrol
 from clmsite.experiments.models import Arm
 from clmsite.gateway import caching, catalog, schema, sessions, templating
@@ -32,6 +34,7 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     large = len(body) > INLINE_BODY_BYTES
     chat = await call(large, lambda: schema.parse(body, settings.CLM.max_messages))
     record.streamed = bool(chat.stream)
+    _note_sender(exchange, chat)
     model = catalog.find(chat.model)
     record.model = model.info.model
     own_salt = chat.cache_salt or ""
@@ -80,6 +83,14 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     return chat, request
 
 
+def _note_sender(exchange: Exchange, chat: ChatRequest) -> None:
+    record, tenant = exchange.record, exchange.caller.cache_identity
+    record.user_key = key_of(tenant, Kind.USER, chat.user)
+    record.safety_key = key_of(tenant, Kind.USER, chat.safety_identifier)
+    record.session_key = key_of(tenant, Kind.SESSION, chat.session)
+    record.salt_key = key_of(tenant, Kind.SALT, chat.cache_salt)
+
+
 def _resolve_policy(caller: Caller, chat: ChatRequest, arm: Arm | None) -> Policy:
     overrides = chat.clm.overrides() if chat.clm else {}
     for name, value in overrides.items():
@@ -101,7 +112,7 @@ def _conversation_hash(
     first = next((at for at, m in enumerate(messages) if is_question(m)), 0)
     start = first if chat.session else 0
     opening = [(message["role"], message["content"]) for message in messages[start : first + 1]]
-    identity = [caller.cache_identity, salt, chat.user or "", opening]
+    identity = [caller.cache_identity, salt, chat.end_user, opening]
     identity += [chat.session] if chat.session else []
     # Keyed, so that the log of a tenant that stores no text cannot confirm a guess at it.
     return keyed_digest("conversation", identity)

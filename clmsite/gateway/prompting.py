@@ -47,7 +47,7 @@ async def build_prompt(
     """The messages as they are if they fit, which needs no plan."""
     caller, record, window = exchange.caller, exchange.record, model.info.window
     policy = visit.policy
-    conversation = Conversation(caller, model, visit.salt, chat.session)
+    conversation = Conversation(caller, model, visit.salt, chat.session, record.sender)
     options = planning.plan_options(policy, caller.store_text, chat.sampling().max_tokens)
     chars = sum([len(message["content"]) for message in messages])
     whole = policy.history == "full"

@@ -86,6 +86,7 @@ class ChatRequest(msgspec.Struct, dict=True):
     cache_salt: Annotated[str, Meta(max_length=256)] | None = None
     prompt_cache_key: Annotated[str, Meta(max_length=1024)] | None = None
     user: str | None = None
+    safety_identifier: str | None = None
     clm: ClmOptions | None = None
 
     tools: list[dict[str, Any]] | None = None
@@ -95,6 +96,10 @@ class ChatRequest(msgspec.Struct, dict=True):
     function_call: str | dict[str, msgspec.Raw] | None = None
     response_format: ResponseFormat | None = None
     modalities: list[str] | None = None
+
+    @property
+    def end_user(self) -> str:
+        return self.user or self.safety_identifier or ""
 
     @property
     def session(self) -> str:

@@ -62,7 +62,15 @@ async def begin_turn(exchange: Exchange, chat: ChatRequest, name: str) -> list[C
         reply.pop("refusal")
         added = msgspec.json.encode([*turn.added, reply]).decode()
         try:
-            await _query(services.add_turn, caller.tenant_id, name, turn.read, turn.system, added)
+            await _query(
+                services.add_turn,
+                caller.tenant_id,
+                name,
+                turn.read,
+                turn.system,
+                added,
+                **exchange.record.sender,
+            )
         except services.SessionChangedError:
             message = "The session changed while this turn ran, so the turn was not kept."
             raise ApiError(409, message, code="session_conflict", param=PARAM) from None

@@ -20,6 +20,7 @@ from django.conf import settings
 from clm_engine.context.memo import Memo
 from clm_engine.context.truncator import Vectors
 from clm_engine.errors import ModelError
+from clm_engine.shelves import tenant_of
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ class Embedder:
         self._vectors: Memo[bytes] = Memo(CACHE_BYTES)
         self._questions: deque[tuple[_Key, Future[None]]] = deque()
         self._backlog: dict[_Key, None] = {}
+        self._forgotten: set[str] = set()
+        """Tenants, since the batch that is under way was taken."""
         self._changed = threading.Condition()
         threading.Thread(target=self._keep_running, name="encoder", daemon=True).start()
 
@@ -77,6 +80,12 @@ class Embedder:
         joined = b"".join([*(row or zeros for row in rows), asked])
         return np.frombuffer(joined, np.float32).reshape(len(rows) + 1, -1)
 
+    def forget(self, tenant: str) -> None:
+        with self._changed:
+            self._forgotten.add(tenant)
+            self._backlog = {key: None for key in self._backlog if tenant_of(key[0]) != tenant}
+        self._vectors.forget(tenant)
+
     def _keep_running(self) -> None:
         while True:
             started = time.monotonic()
@@ -111,6 +120,7 @@ class Embedder:
     def _next_batch(self) -> tuple[list[_Key], list[Future[None]]]:
         with self._changed:
             self._changed.wait_for(lambda: self._questions or self._backlog)
+            self._forgotten.clear()
             if not self._questions:
                 return [
                     self._backlog.popitem()[0] for _ in range(min(BATCH, len(self._backlog)))
@@ -126,11 +136,19 @@ class Embedder:
             return
         pipe.send_bytes(json.dumps([text for _, text in keys]).encode())
         rows = np.frombuffer(pipe.recv_bytes(), np.float32).reshape(len(keys), -1)
-        for (scope, text), row in zip(keys, rows, strict=True):
-            self._vectors.put(scope, text, row.tobytes(), row.nbytes)
+        with self._changed:
+            for (scope, text), row in zip(keys, rows, strict=True):
+                if tenant_of(scope) not in self._forgotten:
+                    self._vectors.put(scope, text, row.tobytes(), row.nbytes)
 
 
 @cache
 def embedder() -> Embedder | None:
     """This process's, started by the first call. None if the operator has switched it off."""
     return None if settings.CLM.encoder == "none" else Embedder(settings.CLM.encoder)
+
+
+def forget_embeddings(tenant: str) -> None:
+    """It does not start the encoder."""
+    if embedder.cache_info().currsize and (encoder := embedder()):
+        encoder.forget(tenant)

@@ -3,6 +3,7 @@ from datetime import datetime, timedelta
 from django.db import models
 from django.utils import timezone
 
+from clmsite.monitoring.models import Sent
 from clmsite.tenants.models import Tenant
 
 MAX_NAME_CHARS = 128
@@ -13,7 +14,7 @@ def session_lifetime(tenant: Tenant) -> timedelta:
     return timedelta(hours=min(tenant.policy.session_hours, tenant.retention_days * 24))
 
 
-class Session(models.Model):
+class Session(Sent):
     """A conversation that the server keeps for its client."""
 
     tenant = models.ForeignKey(
@@ -54,7 +55,7 @@ class SessionTurn(models.Model):
         return f"Turn {self.number} of session {self.session_id}"
 
 
-class Summary(models.Model):
+class Summary(Sent):
     """Either a summary as the model wrote it, or the one that a cut has settled on."""
 
     tenant = models.ForeignKey(

@@ -25,7 +25,7 @@ class SessionChangedError(Exception):
 
 @transaction.atomic
 def add_turn(
-    tenant_id: int, name: str, read: Session | None, system: str, messages: str
+    tenant_id: int, name: str, read: Session | None, system: str, messages: str, **sender: str
 ) -> Session:
     """`read` is the session as the turn found it. `system` and `messages` are JSON arrays."""
     if not _lock_if_storing(tenant_id):
@@ -42,6 +42,8 @@ def add_turn(
         raise SessionChangedError
     session.turn_count += 1
     session.system, session.updated = system, timezone.now()
+    for field, key in sender.items():
+        setattr(session, field, key)
     session.save()
     SessionTurn.objects.create(session=session, number=session.turn_count, messages=messages)
     return session
@@ -66,24 +68,26 @@ def settled_summary(key: str) -> str | None:
 
 
 @transaction.atomic
-def settle_summary(tenant_id: int, session: str, key: str, candidates: Sequence[str]) -> str:
+def settle_summary(
+    tenant_id: int, session: str, key: str, candidates: Sequence[str], **sender: str
+) -> str:
     """Give the cut `key` the first of the candidates that is written, or none, for good."""
     if not _lock_if_storing(tenant_id):
         return ""
     written = dict(Summary.objects.filter(key__in=candidates).values_list("key", "text"))
     text = next(filter(None, map(written.get, candidates)), "")
-    fields = {"tenant_id": tenant_id, "session": session, "text": text}
+    fields = {"tenant_id": tenant_id, "session": session, "text": text, **sender}
     return Summary.objects.get_or_create(key=key, defaults=fields)[0].text
 
 
-def claim_summary(tenant_id: int, session: str, key: str) -> bool:
+def claim_summary(tenant_id: int, session: str, key: str, **sender: str) -> bool:
     """Whether it falls to the caller to have this summary written."""
     summaries = Summary.objects.filter(key=key)
     abandoned = summaries.filter(ready=False, created__lt=timezone.now() - ABANDONED_AFTER)
     if summaries.exists():
         return abandoned.exists() and abandoned.update(created=timezone.now()) > 0
     with transaction.atomic():
-        fields = {"tenant_id": tenant_id, "session": session, "ready": False}
+        fields = {"tenant_id": tenant_id, "session": session, "ready": False, **sender}
         return _lock_if_storing(tenant_id) and summaries.get_or_create(key=key, defaults=fields)[1]
 
 

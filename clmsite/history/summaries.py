@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import logging
 import secrets
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import msgspec
 from django.conf import settings
@@ -26,7 +27,7 @@ MAX_BEING_WRITTEN = 8
 """By one gateway. A conversation that finds no place tries again with its next turn."""
 EARLIER_CUTS_SEARCHED = 4
 
-_writing: set[asyncio.Task[None]] = set()
+_writing: dict[asyncio.Task[None], "Conversation"] = {}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Conversation:
     model: ServedModel
     salt: str
     session: str
+    sender: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def scope(self) -> tuple[str, str]:
@@ -67,8 +69,14 @@ def write_ahead(conversation: Conversation, planner: Planner, summary: str) -> N
     """Start on the summary for the next cut, if it is due. Nothing waits for it."""
     if len(_writing) < MAX_BEING_WRITTEN:
         task = asyncio.create_task(_write(conversation, planner, summary))
-        _writing.add(task)
-        task.add_done_callback(_writing.discard)
+        _writing[task] = conversation
+        task.add_done_callback(_writing.pop)
+
+
+def abandon(is_erased: Callable[[Mapping[str, str]], bool]) -> None:
+    for task, conversation in _writing.items():
+        if is_erased(conversation.sender):
+            task.cancel()
 
 
 def _frozen(conversation: Conversation, planner: Planner, start: int) -> str:
@@ -78,7 +86,9 @@ def _frozen(conversation: Conversation, planner: Planner, start: int) -> str:
     points = map(planner.summary_point, planner.cuts[-2::-1][:EARLIER_CUTS_SEARCHED])
     candidates = [conversation.key("summary", planner.messages[:end]) for end in points if end]
     tenant_id = conversation.caller.tenant_id
-    return services.settle_summary(tenant_id, conversation.session, key, candidates)
+    return services.settle_summary(
+        tenant_id, conversation.session, key, candidates, **conversation.sender
+    )
 
 
 async def _write(conversation: Conversation, planner: Planner, summary: str) -> None:
@@ -97,7 +107,9 @@ def _claim(
     if end is None:
         return None
     key = conversation.key("summary", planner.messages[:end])
-    if not services.claim_summary(caller.tenant_id, conversation.session, key):
+    if not services.claim_summary(
+        caller.tenant_id, conversation.session, key, **conversation.sender
+    ):
         return None
     request = Request(
         id=f"summary-{secrets.token_hex(12)}",
@@ -126,7 +138,11 @@ async def _generate(request: Request, conversation: Conversation) -> str | None:
         return None
     text = ""
     while True:
-        output = await outputs.get()
+        try:
+            output = await outputs.get()
+        except asyncio.CancelledError:
+            dispatcher.cancel(request.id)
+            raise
         text += output.text
         if output.finish:
             # A reasoning model's thoughts are not its summary.

@@ -32,15 +32,18 @@ class Hub:
 HUB = Hub()
 
 
-def invalidate(tenant: str, *layers: Layer) -> None:
+def invalidate(tenant: str, *layers: Layer) -> bool:
     """Drop the entries of the tenant with this `cache_identity`, in these layers or in all.
 
     It blocks on Redis, so call it from a view, command or job, once the change is committed.
     With a fleet it reaches every gateway. On one machine it reaches this process alone.
+    False if Redis is away.
     """
     names = layers or tuple(TITLES)
+    reached = True
     if settings.CLM.redis_url:
         from clmsite.layers.link import invalidate_everywhere
 
-        invalidate_everywhere(tenant, names)
+        reached = invalidate_everywhere(tenant, names)
     HUB.forget(tenant, names)
+    return reached

@@ -50,6 +50,9 @@ class Libraries:
             return Copy(tenant)
         return self._copies.get(tenant) or self._copies.setdefault(tenant, Copy(tenant))
 
+    def is_current(self, copy: Copy) -> bool:
+        return self._copies.get(copy.tenant) is copy
+
     async def run(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
@@ -62,7 +65,7 @@ class Libraries:
 
     async def add(self, copy: Copy, entry: Earlier, idle_seconds: float) -> None:
         await self.run(lambda: self._put(copy, [entry]))
-        if (link := self._hub.link) and self._copies.get(copy.tenant) is copy:
+        if (link := self._hub.link) and self.is_current(copy):
             place = link.place(copy.tenant, "L4", _store_name(), entry.key)
             with suppress(link.Error):
                 await place.put("", msgspec.msgpack.encode(entry), idle_seconds, SHARED_BYTES)

@@ -180,7 +180,7 @@ async def _listen(hub: Hub, link: Link) -> NoReturn:
             hub.link = None
 
 
-def invalidate_everywhere(tenant: str, layers: Sequence[str]) -> None:
+def invalidate_everywhere(tenant: str, layers: Sequence[str]) -> bool:
     try:
         with connection.blocking_client() as client:
             for layer in layers:
@@ -191,6 +191,8 @@ def invalidate_everywhere(tenant: str, layers: Sequence[str]) -> None:
             client.publish(_channel(client), f"{tenant} {','.join(layers)}")
     except redis.RedisError as error:
         logger.warning("Other gateways keep their cached entries until they expire: %s", error)
+        return False
+    return True
 
 
 def _channel(client: Client) -> str:

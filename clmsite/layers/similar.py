@@ -144,7 +144,7 @@ class Search:
             deadline = time.monotonic() + ENCODER_WAIT_SECONDS
             while not encoder.ready and time.monotonic() < deadline:
                 await asyncio.sleep(0.2)
-            return await self._embed()
+            return await self._embed() if self._libraries.is_current(self._copy) else None
         finally:
             _unembedded.discard(key)
 

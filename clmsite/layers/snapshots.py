@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from clm_engine.context.passages import forget_passages
 from clm_engine.context.plan import PlanOptions
 from clm_engine.context.snapshot import Carry, Snapshot
 from clm_engine.shelves import Shelves
@@ -41,7 +42,15 @@ class _Kept:
 
 _kept: Shelves[_Kept] = Shelves(CACHE_BYTES)
 _sizes = Store("L3", list[int], seconds=6 * 3600, holds_text=False)
-HUB.on_invalidation("L3", _kept.clear)
+
+
+def _forget(tenant: str | None) -> None:
+    _kept.clear(tenant)
+    if tenant is not None:
+        forget_passages(tenant)
+
+
+HUB.on_invalidation("L3", _forget)
 
 
 class Turn:

@@ -10,7 +10,7 @@ import numpy as np
 from clm_engine.context.snapshot import Carry
 from clm_engine.text.piece_cache import Tally
 from clm_engine.text.prompt import PromptBuilder
-from clmsite.history.planning import Runner
+from clmsite.history.planning import Runner, ruler_of
 from clmsite.layers.hub import HUB
 from clmsite.layers.store import Store, ms_since
 from clmsite.layers.visit import Outcome, Visit
@@ -72,6 +72,7 @@ def _forget(tenant: str | None) -> None:
     if tenant is not None:  # Tokens are never out of date, so a lost link is no reason.
         for model in served_models():
             model.prompts.cache.forget(tenant)
+            ruler_of(model).forget(tenant)
 
 
 HUB.on_invalidation("L1", _forget)

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from datetime import timedelta
 from typing import Any
 
@@ -13,7 +13,7 @@ from django.db import Error as DatabaseFailure
 from django.db import transaction
 from django.utils import timezone
 
-from clmsite.misses.memory import Memory
+from clmsite.misses.memory import Memory, decode
 from clmsite.misses.models import SightingBatch, ToolList
 from clmsite.misses.sketch import split
 from clmsite.tenants.models import Tenant
@@ -56,6 +56,24 @@ class Journal:
         except DatabaseFailure as error:
             logger.warning("The last prompts will not be remembered: %s", error)
 
+    def erase(self, tenant_id: int, conversations: Set[str]) -> None:
+        """Tool lists are not kept by conversation. The next request that offers one keeps it."""
+        with self._busy:
+            self._write()
+            self._memory.forget(conversations)
+            ToolList.objects.filter(tenant=tenant_id).delete()
+            batches = SightingBatch.objects.filter(tenant=tenant_id, format=FORMAT)
+            affected = [
+                pk
+                for pk, entries in batches.values_list("pk", "entries").iterator(chunk_size=50)
+                if any(
+                    decode(each).conversation in conversations
+                    for _, each in _ENTRIES.decode(entries)
+                )
+            ]
+        for pk in affected:
+            _erase_from(pk, conversations)
+
     def _take_in(self) -> None:
         batches = SightingBatch.objects.filter(pk__gt=self._floor, format=FORMAT).order_by("pk")
         unread = batches.exclude(pk__in=self._read).values_list("pk", "entries")
@@ -91,6 +109,16 @@ class Journal:
         self._read.update(batch.pk for batch in batches)
 
 
+@transaction.atomic
+def _erase_from(batch_id: int, conversations: Set[str]) -> None:
+    for batch in SightingBatch.objects.select_for_update().filter(pk=batch_id):
+        entries = _ENTRIES.decode(batch.entries)
+        kept = [entry for entry in entries if decode(entry[1]).conversation not in conversations]
+        batch.entries = msgspec.msgpack.encode(kept)
+        batch.size = len(batch.entries)
+        batch.save()
+
+
 def _keep_tools(tenant_id: int, digest: str, definitions: Any) -> None:
     if not ToolList.objects.filter(tenant=tenant_id, digest=digest).update(used=timezone.now()):
         text = msgspec.json.format(msgspec.json.encode(definitions), indent=1).decode()
@@ -111,4 +139,4 @@ def prune() -> None:
 memory = Memory(settings.CLM.miss_memory_mb << 20)
 _journal = Journal(memory)
 note, note_tools = _journal.note, _journal.note_tools
-share_sightings, flush = _journal.share_sightings, _journal.flush
+share_sightings, flush, erase = _journal.share_sightings, _journal.flush, _journal.erase

@@ -1,7 +1,7 @@
 """The prompts seen lately, found by their hashes, in a bounded amount of memory."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 import msgspec
 
@@ -58,6 +58,16 @@ class Memory:
             self.young_bytes += len(sighting) + _BYTES_OBJECT
             if self.young_bytes > self.budget_bytes // 2:
                 self._old, self._young, self.young_bytes = self._young, {}, 0
+
+    def forget(self, conversations: Set[str]) -> None:
+        for generation in (self._old, self._young):
+            entries = generation.copy()
+            gone = {
+                each for each in {*entries.values()} if decode(each).conversation in conversations
+            }
+            for key, sighting in entries.items():
+                if sighting in gone:
+                    generation.pop(key, None)
 
     def get(self, key: bytes) -> bytes | None:
         return self._young.get(key) or self._old.get(key)

@@ -8,6 +8,8 @@ from django.utils.translation import gettext_lazy as _
 
 from clmsite.tenants.models import ApiKey, Tenant
 
+SENDER_KEYS = ("user_key", "safety_key", "session_key", "salt_key")
+
 
 class ReadableJSONEncoder(json.JSONEncoder):
     """Stores Chinese as itself, not as escapes, so that the log can be searched for it."""
@@ -28,7 +30,28 @@ class Status(models.TextChoices):
     ERROR = "error", _("Error")  # The server's fault.
 
 
-class RequestRecord(models.Model):
+class Sent(models.Model):
+    """Whose text a row has, so that it can be erased. Each is a keyed hash, or empty."""
+
+    user_key = models.CharField(max_length=32, blank=True)
+    safety_key = models.CharField(max_length=32, blank=True)
+    session_key = models.CharField(max_length=32, blank=True)
+    salt_key = models.CharField(max_length=32, blank=True)
+    # The turns of one conversation share it.
+    conversation = models.CharField(max_length=64, blank=True, db_index=True)
+
+    class Meta:
+        abstract = True
+
+    @property
+    def sender(self) -> dict[str, str]:
+        """The fields that are set, for another row."""
+        return {
+            name: key for name in (*SENDER_KEYS, "conversation") if (key := getattr(self, name))
+        }
+
+
+class RequestRecord(Sent):
     """One chat request. Build it unsaved and hand it to `recorder.record`."""
 
     request_id = models.CharField(max_length=64, unique=True)
@@ -71,8 +94,6 @@ class RequestRecord(models.Model):
     reuse = models.JSONField(default=dict)
 
     policy_version = models.PositiveIntegerField(default=1)
-    # A hash that the turns of one conversation share.
-    conversation = models.CharField(max_length=64, blank=True, db_index=True)
     # Sampling settings. They outlive the text, so they must hold none.
     parameters = models.JSONField(default=dict)
 
@@ -89,6 +110,10 @@ class RequestRecord(models.Model):
                 fields=["tenant", "created"],
                 condition=models.Q(messages__isnull=False),
                 name="request_with_text",
+            ),
+            *(
+                models.Index(fields=[key, "tenant", "created"], name=f"request_by_{key}")
+                for key in SENDER_KEYS
             ),
         ]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from django.core.exceptions import ValidationError
 from tokenizers import Tokenizer
 
 from clm_engine.mining import miner
@@ -34,6 +35,9 @@ def queue(
     replies = log.replies
     examples = [_examples(candidate, log) for candidate in found]
     with writing(tenant):
+        quoted = {pk for group in examples for example in group if (pk := example.request_id)}
+        if tenant.requests.filter(pk__in=quoted).count() < len(quoted):
+            raise ValidationError("Requests were erased while the log was mined. Run it again.")
         stored = list(tenant.patterns.all())
         by_text = {text: one for one in sorted(stored, key=_is_decided) for text in one.texts}
         taken = {pattern.slug for pattern in stored}

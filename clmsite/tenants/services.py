@@ -24,6 +24,15 @@ def default_tenant() -> Tenant:
     return Tenant.objects.get_or_create(slug=DEFAULT_SLUG, defaults=settings)[0]
 
 
+def named_tenant(slug: str) -> Tenant:
+    """For a command's `--tenant`."""
+    default_tenant()
+    if tenant := Tenant.objects.filter(slug=slug).first():
+        return tenant
+    known = ", ".join(Tenant.objects.values_list("slug", flat=True))
+    raise ValidationError(f"There is no tenant named {slug!r}. The tenants are: {known}.")
+
+
 @transaction.atomic
 def create_tenant(slug: str, *, policy: Policy | None = None, **settings: Any) -> Tenant:
     tenant = Tenant(slug=slug, policy_data=(policy or Policy()).model_dump(), **settings)

@@ -11,6 +11,7 @@ from django.db import InterfaceError, OperationalError, connection
 from clmsite.alerts import checking, outbox
 from clmsite.contexts import upkeep
 from clmsite.costs import services as costs
+from clmsite.erasure import services as erasure
 from clmsite.experiments import upkeep as experiments
 from clmsite.jobs.local import run_waiting
 from clmsite.layers.libraries import drop_idle_fingerprints
@@ -40,6 +41,8 @@ class PeriodicJob:
 
 JOBS = [
     PeriodicJob(purge_expired_text, pause_seconds=600),
+    PeriodicJob(erasure.follow, pause_seconds=1, in_each_server=True),
+    PeriodicJob(erasure.prune, pause_seconds=3600),
     PeriodicJob(roll_up, pause_seconds=3),
     PeriodicJob(prune, pause_seconds=3600),
     PeriodicJob(sample_workers, pause_seconds=5, in_each_server=True),

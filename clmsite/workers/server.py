@@ -11,6 +11,7 @@ import uvicorn
 
 from clm_engine.protocol import EngineConfig, EngineInfo
 from clmsite.asgi import application
+from clmsite.erasure import serving as erasure
 from clmsite.gateway import rate_limits
 from clmsite.layers.hub import HUB
 from clmsite.misses import journal
@@ -97,11 +98,13 @@ def _run(listener: socket.socket, supervise: _Supervise) -> None:
             runner.run(_serve(web, listener, supervise))
     finally:
         registry.install(None)
+        erasure.attach(None)
         recorder.flush()
         journal.flush()
 
 
 async def _serve(web: _WebServer, listener: socket.socket, supervise: _Supervise) -> None:
+    erasure.attach(asyncio.get_running_loop())
     web.supervisor = asyncio.create_task(supervise())
     web.supervisor.add_done_callback(lambda _: setattr(web, "should_exit", True))
     try:

@@ -68,6 +68,7 @@ class Engine:
             self._cache, limits, tiering.loader.begin, tiering.holds.make_way
         )
         self._speculator = Speculator(self._model, self._cache, self.info.window)
+        tiering.on_purge = self._speculator.purge
         self._vocabulary = Vocabulary(self._model.tokenizer)
         self._grammars = GrammarCompiler(self._model)
         self._replies: dict[str, list[Reply]] = {}
@@ -224,6 +225,7 @@ class Engine:
             holds=holds.statuses(sum(fill.lease.computed for fill in fills if fill.has_lease)),
             warm_ups=dict(self._tiering.warm_ups),
             warm_up_ms=self._warm_up_seconds * 1000,
+            purged_until=self._tiering.purged_until(),
         )
 
     def _requests(self) -> list[str]:

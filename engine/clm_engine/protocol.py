@@ -295,6 +295,8 @@ class EngineStats:
     """By id, the tokens loaded by each of the manifest's warm-ups that is done."""
     warm_up_ms: float = 0.0
     """Spent at the start on loading pinned holds and the hottest prefixes."""
+    purged_until: float = 0.0
+    """The purges issued up to this Unix time are carried out, in the pool and in every tier."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -343,7 +345,8 @@ class Purge:
     cache_salt: str | None = None
     """None for every salt."""
     tokens: tuple[int, ...] = ()
-    """This prefix goes, with everything that continues it."""
+    """This prefix goes, with everything that continues it. Without one, recent replies and the
+    stored KV of spliced phrases go too."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,13 @@ V = TypeVar("V")
 _ENTRY_BYTES = 400
 
 
+def tenant_of(scope: Hashable) -> str:
+    """A scope is a tenant, or a tuple that begins with a scope."""
+    while isinstance(scope, tuple):
+        scope = scope[0]
+    return str(scope)
+
+
 class Shelves(Generic[V]):
     """An LRU for each tenant. When they are full, the tenant that holds the most gives way."""
 

@@ -100,8 +100,10 @@ def test_shift_crosses_cuts_without_prefill_and_shares_nothing_approximate(send)
     assert first[0] == pytest.approx(first[1], abs=1e-3)
 
 
-def test_a_summary_is_written_in_advance_and_changes_only_at_a_cut(small, send, new_tenant):
-    _, key = new_tenant(history="window", summaries=True)
+def test_a_summary_is_written_in_advance_and_changes_only_at_a_cut(
+    small, send, new_tenant, console
+):
+    slug, key = new_tenant(history="window", summaries=True)
     [before] = turns(send, 8, 9, key=key)
     assert before["clm"]["dropped_messages"] == 0
     eventually(lambda: small.rows("SELECT 1 FROM history_summary WHERE ready AND text != ''"))
@@ -110,3 +112,8 @@ def test_a_summary_is_written_in_advance_and_changes_only_at_a_cut(small, send, 
     tokens = [reply["clm"]["history"]["tokens"] for reply in (first, second)]
     assert tokens[0]["summary"] == tokens[1]["summary"] > 0
     assert cached(second) > tokens[1]["pinned"] + tokens[1]["summary"]
+
+    conversation = small.record(second["id"])["conversation"]
+    whom = {"tenant": slug, "kind": "conversation", "identifier": conversation}
+    assert console.post("/api/erasures/", json=whom).json()["counts"]["summaries"] >= 2
+    assert not small.rows("SELECT 1 FROM history_summary WHERE conversation = ?", conversation)

@@ -40,6 +40,23 @@ def test_a_repeated_question_is_drafted_from_its_earlier_reply(send, server):
     assert "L4" not in send(QUESTION)["clm"]["layers"]
 
 
+def test_an_erased_reply_is_no_draft(server):
+    console = {"auth": ("admin", server.admin_password)}
+    body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 2, "user": "ann"}
+    with server.http(server.new_tenant("erased-drafts")) as http:
+
+        def outcome():
+            reply = http.post("/v1/chat/completions", json=body).json()
+            return reply["clm"]["layers"]["L4"]["outcome"]
+
+        policy = {"policy": {"similar_replies": True}}
+        http.patch("/api/tenants/erased-drafts/", json=policy, **console).raise_for_status()
+        eventually(lambda: outcome() == "hit")
+        whom = {"tenant": "erased-drafts", "identifier": "ann"}
+        http.post("/api/erasures/", json=whom, **console).raise_for_status()
+        assert outcome() != "hit"
+
+
 def test_a_look_alike_is_found_and_still_gets_its_own_answer(send):
     asked = "What is the number {}?"
     numbers = itertools.count(48213)

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
+from clm_engine.shelves import tenant_of
+
 V = TypeVar("V")
 
 _ENTRY_BYTES = 300
@@ -39,6 +41,12 @@ class Memo(Generic[V]):
         if scope is not None and size <= self._generation_bytes:
             self._store((scope, text), (value, size))
         return value
+
+    def forget(self, tenant: str) -> None:
+        for generation in (self._old, self._young):
+            for key in list(generation):
+                if tenant_of(key[0]) == tenant:
+                    generation.pop(key, None)
 
     def _store(self, key: tuple[Hashable, str], entry: tuple[V, int]) -> None:
         if self.young_bytes + entry[1] > self._generation_bytes:

@@ -41,6 +41,10 @@ class Passages:
     """The index of each one's message."""
 
 
+def forget_passages(tenant: str) -> None:
+    _known.forget(tenant)
+
+
 def passages_of(messages: Sequence[Message], indices: Sequence[int], scope: Hashable) -> Passages:
     """Of the chosen messages, or of the newest of them if they hold more than `MAX_PASSAGES`."""
     items: list[Passage] = []

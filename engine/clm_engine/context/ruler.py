@@ -38,6 +38,9 @@ class Ruler:
         self._frames.update(system=pair // 2, user=pair // 2, assistant=pair - pair // 2)
         self._frames["tool"] = self._frame_of(_STEP)
 
+    def forget(self, tenant: str) -> None:
+        self._counts.forget(tenant)
+
     def tokens(self, text: str, scope: Hashable) -> int:
         count = self._counts.get(scope, text)
         return self._counts.put(scope, text, self._count(text)) if count is None else count

@@ -48,7 +48,7 @@ class Drafter:
         self._kinds = TokenKinds(tokenizer, end_token)
         self._approved: dict[str, _Approved] = {}
         self._learned: dict[str, _Learned] = {}
-        self._recent = RecentReplies(end_token)
+        self.recent = RecentReplies(end_token)
 
     def set_whitelists(self, whitelists: Mapping[str, Whitelist]) -> None:
         """Replace all whitelists. Running replies keep the one they started with.
@@ -89,8 +89,8 @@ class Drafter:
                 index = TokenIndex((*expected, end), end)
                 sources.append(PredictionSource(name, index, rates, kinds))
         if options.recent_replies:
-            remember = partial(self._recent.add, request.tenant, request.cache_salt)
-            if recent := self._recent.get(request.tenant, request.cache_salt):
+            remember = partial(self.recent.add, request.tenant, request.cache_salt)
+            if recent := self.recent.get(request.tenant, request.cache_salt):
                 sources.append(CopySource("recent", recent, learned.recent, kinds))
         return DraftSession(
             end_token=end,

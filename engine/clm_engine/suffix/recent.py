@@ -1,7 +1,7 @@
 """The latest replies of each tenant and salt that opted in."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from clm_engine.suffix.token_index import TokenIndex
 
@@ -32,6 +32,10 @@ class RecentReplies:
         self._size += _size(index)
         while self._size > TOKENS_IN_ALL:
             self._size -= _size(self._indexes.popitem(last=False)[1])
+
+    def forget(self, covers: Callable[[tuple[str, str]], bool]) -> None:
+        for scope in list(filter(covers, self._indexes)):
+            self._size -= _size(self._indexes.pop(scope))
 
 
 def _size(index: TokenIndex) -> int:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from clm_engine.cache.kv_cache import KVCache
 from clm_engine.grammar.constraint import Constraint
 from clm_engine.model.loader import Model
-from clm_engine.protocol import PatternTally, Whitelist
+from clm_engine.protocol import PatternTally, Purge, Whitelist
 from clm_engine.reply import Reply
 from clm_engine.suffix.budget import DraftBudget, measure_cost
 from clm_engine.suffix.drafter import Draft, Drafter, DraftSession
 from clm_engine.suffix.splicer import Splicer, SpliceState
+from clm_engine.tiers.purges import covers
 from clm_kernels.batch import PAGE_TOKENS
 
 _PAYS_WHEN_ALONE = 0.5
@@ -53,6 +55,15 @@ class Speculator:
             for pattern in whitelist.patterns
             if pattern.mode == "splice"
         }
+
+    def purge(self, purge: Purge) -> None:
+        """What is kept of earlier replies is not kept by prefix, so only a whole scope can go."""
+        if purge.tokens:
+            return
+        if self._drafter:
+            self._drafter.recent.forget(partial(covers, purge))
+        if self._splicer:
+            self._splicer.forget(partial(covers, purge))
 
     def draft(self, token_counts: Mapping[Reply, int]) -> dict[Reply, list[int]]:
         """Tokens for the pass to check after each decoding reply's newest one."""

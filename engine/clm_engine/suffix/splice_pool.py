@@ -1,8 +1,9 @@
 """The stored KV of phrases, within a size limit."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -59,6 +60,11 @@ class SplicePool:
             self._remove(min(self._uses, key=lambda other: self._uses[other].rank()))
         self._entries[key], self._uses[key] = entry, use
         self.used_bytes += entry.kv.nbytes
+
+    def forget(self, chosen: Callable[[Any], bool]) -> None:
+        """By key."""
+        for key in list(filter(chosen, self._entries)):
+            self._remove(key)
 
     def _remove(self, key: Hashable) -> None:
         self.used_bytes -= self._entries.pop(key).kv.nbytes

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -102,6 +102,10 @@ class Splicer:
             misses[miss] = misses.get(miss, 0) + 1
         state.capture = _Capture(key, start, tokens, context)
         return False
+
+    def forget(self, covers: Callable[[tuple[str, str]], bool]) -> None:
+        """A phrase's KV depends on the conversation in which it was computed."""
+        self._pool.forget(lambda key: covers(key[:2]))
 
     def _store(self, capture: _Capture, slots: list[int]) -> None:
         with suppress(torch.OutOfMemoryError):

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clm_engine.shelves import Shelves
+from clm_engine.shelves import Shelves, tenant_of
 
 
 class Tokenised(NamedTuple):
@@ -42,7 +42,7 @@ class PieceCache:
         """Unless it `continues` a prompt, a text opens one, and may have other tokens."""
         if scope is None:
             return None
-        return self._entries.get(_tenant(scope), (scope, continues, text))
+        return self._entries.get(tenant_of(scope), (scope, continues, text))
 
     def put(
         self,
@@ -55,11 +55,7 @@ class PieceCache:
         if scope is not None:
             entry = Tokenised(array("I", token_ids), ms)
             size = sys.getsizeof(text) + sys.getsizeof(entry.token_ids)
-            self._entries.put(_tenant(scope), (scope, continues, text), entry, size)
+            self._entries.put(tenant_of(scope), (scope, continues, text), entry, size)
 
     def forget(self, tenant: str | None) -> None:
         self._entries.clear(tenant)
-
-
-def _tenant(scope: Hashable) -> str:
-    return str(scope[0] if isinstance(scope, tuple) else scope)

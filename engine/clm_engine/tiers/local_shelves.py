@@ -169,6 +169,10 @@ class DiskShelf(_IndexedShelf):
     def distrust(self) -> None:
         self._opened = None
 
+    def scrub(self) -> None:
+        """The index's log and unused space may have removed labels, with salts and tokens."""
+        self._index.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+
     def has(self, entry_id: str) -> bool:
         return self._path(entry_id).exists()
 

@@ -31,6 +31,9 @@ class Shelf(ABC):
     def distrust(self) -> None:  # noqa: B027
         """It has failed, so the next `prepare` checks it in full."""
 
+    def scrub(self) -> None:  # noqa: B027
+        """Leave no trace of what has been removed."""
+
     def room(self) -> int:
         """The bytes that it could hold now."""
         return self.capacity

@@ -56,6 +56,7 @@ class Store:
             tier.keeps_holds = True
         self.held: frozenset[str] = frozenset()
         """The keys that the holds of any model need."""
+        self._ordering: Future[None] | None = None
         self._writer = ThreadPoolExecutor(1, "tier-writer")
         self._readers = ThreadPoolExecutor(READERS, "tier-reader")
 
@@ -105,7 +106,13 @@ class Store:
     def order(self, purges: Sequence[Purge], now: float) -> None:
         for tier in self.tiers:
             self._change(partial(tier.order, purges, now))
-        self.sweep()
+        self._ordering = self.sweep()
+
+    @property
+    def has_orders(self) -> bool:
+        """Some are still to be carried out."""
+        waiting = self._ordering is not None and not self._ordering.done()
+        return waiting or any(tier.has_purges for tier in self.tiers)
 
     def sweep(self) -> Future[None]:
         def work() -> None:

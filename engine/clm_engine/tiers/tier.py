@@ -63,6 +63,10 @@ class Tier:
         """How long a page takes to read. Zero if that is unknown, or was long ago."""
         return self._page_seconds * (time.monotonic() - self._timed_at < _FORGET_SPEED_SECONDS)
 
+    @property
+    def has_purges(self) -> bool:
+        return bool(self._purges)
+
     def has(self, key: str) -> bool | None:
         """None if only a read can tell."""
         try:
@@ -156,6 +160,8 @@ class Tier:
                 unneeded = [old for old in marked if old.key not in held]
                 shelf.relabel([replace(label, held=0.0) for label in unneeded])
                 shelf.remove(purged_entries(labels, self._purges, held))
+                if self._purges:
+                    shelf.scrub()
                 self._purges, self._ordered = [], None
             if expired := shelf.expired(time.time()):
                 shelf.remove(expired)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 
@@ -51,6 +51,8 @@ class Tiering:
         self._manifest: Manifest | None = None
         self._repeats: list[tuple[Purge, set[Reply]]] = []
         """Purges to carry out again, once the replies that used their KV have ended."""
+        self.on_purge: Callable[[Purge], None] | None = None
+        self._ordered_until = self._purged_until = 0.0
         self._approximate: set[Scope] = set()
         self._sweep: Future[None] | None = None
         self._sweep_due = 0.0
@@ -65,6 +67,7 @@ class Tiering:
         self._follow(manifest.warm_ups)
         done = {purge.id for purge in before.purges} if before else set()
         purges = [purge for purge in manifest.purges if purge.id not in done]
+        self._ordered_until = max([self._ordered_until, *(purge.issued for purge in purges)])
         if before:  # Until this moment, requests have gone on computing what it means.
             purges = [replace(purge, issued=now) for purge in purges]
         for purge in purges:
@@ -72,6 +75,11 @@ class Tiering:
                 self._repeats.append((purge, users))
         if purges or released or not before:
             self._purge(purges)
+
+    def purged_until(self) -> float:
+        if not self._store.has_orders:
+            self._purged_until = self._ordered_until
+        return self._purged_until
 
     def pause_warm_up(self) -> None:
         for preloader in self._preloaders.values():
@@ -158,5 +166,7 @@ class Tiering:
             preloader.reconsider()
         for purge in purges:
             self._saver.forget(purge_pool(self._cache, purge, self._store.held))
+            if self.on_purge:
+                self.on_purge(purge)
         if self._store.tiers:
             self._store.order(purges, time.time())

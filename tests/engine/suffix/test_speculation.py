@@ -5,7 +5,7 @@ import torch
 
 from clm_engine.engine import Engine
 from clm_engine.model.loader import load_model
-from clm_engine.protocol import EngineConfig, Manifest, Pattern, SuffixOptions, Whitelist
+from clm_engine.protocol import EngineConfig, Manifest, Pattern, Purge, SuffixOptions, Whitelist
 from clm_engine.suffix import speculation
 from clm_engine.suffix.budget import PassCost
 from tests.engine.replies import request, run, visible
@@ -110,6 +110,17 @@ def test_a_phrase_is_stored_then_spliced_audited_and_kept_out_of_the_cache(engin
     assert tally.passes_saved >= count
     next_turn = run(engine, [*question, *spliced.token_ids], max_tokens=1)
     assert next_turn.finish.cached_tokens < len(question) + 11 - count + 1
+
+
+def test_a_tenants_purge_takes_its_stored_phrases_and_recent_replies(engine, chat):
+    approve(engine, mode="splice")
+    options = {"suffix": SuffixOptions(mode="splice", recent_replies=True), "max_tokens": 16}
+    run(engine, chat(), **options)
+    engine.apply_manifest(Manifest(purges=(Purge(id="1", issued=1.0, tenant=""),)))
+    drafted = run(engine, chat(), suffix=SuffixOptions(recent_replies=True), max_tokens=8)
+    assert "recent" not in drafted.finish.drafts
+    approve(engine, mode="splice")
+    assert run(engine, chat(), **options).finish.spliced_tokens == 0
 
 
 def test_an_audit_notices_a_splice_that_the_model_would_not_have_said(engine, chat):

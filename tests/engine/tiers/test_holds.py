@@ -192,9 +192,11 @@ def test_a_purge_waits_for_a_redis_that_is_away(cache_redis, monkeypatch):
     engine.apply_manifest(Manifest(purges=(purge(),)))
     engine.flush()
     assert engine.stats().tier_tokens == {"redis": 288}
+    assert not engine.stats().purged_until
     cache_redis.client.execute_command("ACL SETUSER default +hscan")
     engine.flush()
     assert engine.stats().tier_tokens == {"redis": 0}
+    assert engine.stats().purged_until
 
 
 def test_kills_during_writes_cause_no_wrong_reply_and_lose_no_hold():

@@ -25,8 +25,8 @@ from clmsite.patterns import (
 )
 from clmsite.patterns.changes import counted
 from clmsite.patterns.models import Action, Pattern, Status
-from clmsite.tenants.models import DEFAULT_SLUG, Tenant
-from clmsite.tenants.services import default_tenant
+from clmsite.tenants.models import DEFAULT_SLUG
+from clmsite.tenants.services import named_tenant
 
 AUTHOR = "command line"
 LISTED = 10
@@ -81,14 +81,6 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _tenant(slug: str) -> Tenant:
-    default_tenant()
-    if tenant := Tenant.objects.filter(slug=slug).first():
-        return tenant
-    known = ", ".join(Tenant.objects.values_list("slug", flat=True))
-    raise CommandError(f"There is no tenant named {slug!r}. The tenants are: {known}.")
-
-
 @contextmanager
 def _progress(label: str) -> Iterator[Callable[[float], None]]:
     console = Console(stderr=True)
@@ -98,7 +90,7 @@ def _progress(label: str) -> Iterator[Callable[[float], None]]:
 
 
 def mine_log(file: Path | None, tenant: str, model: str, approve_top: int, **_: object) -> Report:
-    owner = _tenant(tenant)
+    owner = named_tenant(tenant)
     with _progress("Mining") as progress:
         log = sources.read_file(file) if file else sources.read_requests(owner)
         if not log.conversations:
@@ -146,7 +138,7 @@ def _table(patterns: list[Pattern]) -> list[str]:
 
 
 def import_file(file: Path | None, tenant: str, **_: object) -> Report:
-    owner = _tenant(tenant)
+    owner = named_tenant(tenant)
     if file is None and sys.stdin.isatty():
         raise CommandError("Name a FILE, or pipe YAML in.")
     try:
@@ -159,7 +151,7 @@ def import_file(file: Path | None, tenant: str, **_: object) -> Report:
 
 
 def export_file(file: Path | None, tenant: str, status: str | None, **_: object) -> Report:
-    patterns = selectors.with_status(_tenant(tenant), status)
+    patterns = selectors.with_status(named_tenant(tenant), status)
     text = yaml_file.dump(patterns)
     if file:
         try:
@@ -171,7 +163,7 @@ def export_file(file: Path | None, tenant: str, status: str | None, **_: object)
 
 
 def evaluate_log(file: Path, tenant: str, model: str, **_: object) -> Report:
-    owner = _tenant(tenant)
+    owner = named_tenant(tenant)
     patterns = whitelist.approved_patterns(owner)
     with _progress("Replaying") as progress:
         result = replay.evaluate(

@@ -3,7 +3,7 @@ from django.core.management.base import CommandError
 from clmsite.console.commands import Report, VerbCommand
 from clmsite.tenants import services
 from clmsite.tenants.api import ApiKeySerializer
-from clmsite.tenants.models import DEFAULT_SLUG, ApiKey, Tenant
+from clmsite.tenants.models import DEFAULT_SLUG, ApiKey
 
 
 class Command(VerbCommand):
@@ -29,12 +29,7 @@ def list_keys(**_: object) -> Report:
 
 
 def create_key(tenant: str, name: str, **_: object) -> Report:
-    services.default_tenant()
-    owner = Tenant.objects.filter(slug=tenant).first()
-    if owner is None:
-        known = ", ".join(Tenant.objects.values_list("slug", flat=True))
-        raise CommandError(f"There is no tenant named {tenant!r}. The tenants are: {known}.")
-    key, token = services.create_key(owner, name)
+    key, token = services.create_key(services.named_tenant(tenant), name)
     return Report(token, {**ApiKeySerializer(key).data, "token": token})
 
 

@@ -1,0 +1,110 @@
+"""Erasing on the real server."""
+
+import json
+import sqlite3
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import httpx
+import pytest
+
+from tests.serving import eventually, metric
+
+NOTES = " ".join(f"Note {number} is short." for number in range(24))
+"""With it, a prompt is long enough for the disk tier."""
+
+
+@pytest.fixture
+def slug():
+    return f"erasure-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def console(server):
+    with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as console:
+        form = {"username": "admin", "password": server.admin_password}
+        token = console.get("/login/").cookies["clm_csrf"]
+        console.post("/login/", data=form | {"csrfmiddlewaretoken": token})
+        console.headers["X-CSRFToken"] = console.cookies["clm_csrf"]
+        yield console
+
+
+@pytest.fixture
+def http(server, console, slug):
+    console.post("/api/tenants/", json={"slug": slug, "store_text": True}).raise_for_status()
+    key = console.post("/api/keys/", json={"tenant": slug, "name": "test"}).json()["token"]
+    with server.http(key) as http:
+        yield http
+
+
+def chat(http, text, **fields):
+    body = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 2}
+    return http.post("/v1/chat/completions", json=body | fields)
+
+
+def files_with(server, *texts):
+    """Of the data folder. KV entries, which have tokens and no text, are counted apart."""
+    found = []
+    for path in server.data_dir.rglob("*"):
+        with suppress(FileNotFoundError, IsADirectoryError):
+            if path.suffix != ".safetensors" and any(
+                t.encode() in path.read_bytes() for t in texts
+            ):
+                found.append(path.name)
+    return found
+
+
+def kv_files(server, salt):
+    folder = server.data_dir / "kv/v1"
+    with closing(sqlite3.connect(folder / "index.sqlite3")) as index:
+        rows = index.execute("SELECT id FROM entries WHERE instr(label, ?)", [salt]).fetchall()
+    return [folder / f"entries/{name}.safetensors" for [name] in rows]
+
+
+def test_nothing_of_an_erased_user_is_left_and_the_same_request_misses(server, http, slug):
+    marker, user, salt, session = (uuid.uuid4().hex for _ in range(4))
+    asked, sender = f"My passport is {marker}. {NOTES}", {"user": user, "cache_salt": salt}
+    first = chat(http, asked, **sender).json()
+    turn = chat(http, asked, **sender, clm={"session": session}).json()
+    assert turn["usage"]["prompt_tokens_details"]["cached_tokens"] > 128
+    # It names no user, but its prompt has the earlier turn.
+    chat(http, "And my name?", cache_salt=salt, clm={"session": session}).raise_for_status()
+    http.post("/v1/feedback", json={"id": first["id"], "completed": True}).raise_for_status()
+    bystander = chat(http, "Hello.", user="another", clm={"session": "theirs"}).json()
+    entries = eventually(lambda: kv_files(server, salt))
+    eventually(
+        lambda: server.rows(
+            "SELECT 1 FROM misses_sightingbatch WHERE instr(entries, CAST(? AS BLOB))", first["id"]
+        )
+    )
+    assert files_with(server, marker)
+
+    erased = json.loads(server.clm("erase", user, "--tenant", slug, "--yes", "--json"))
+
+    assert erased["finished"]
+    counts = {name: count for name, count in erased["counts"].items() if count}
+    assert (counts, erased["workers"]) == ({"requests": 3, "sessions": 1, "feedback": 1}, ["local"])
+    assert files_with(server, marker, user, salt, session, first["id"]) == []
+    assert not any(path.exists() for path in entries)
+    assert server.record(bystander["id"])["messages"]
+    assert http.get("/v1/sessions/theirs").is_success
+    again = chat(http, asked, **sender).json()
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert again["clm"]["miss"]["earlier"] is None
+    assert {layer["outcome"] for layer in again["clm"]["layers"].values()} == {"miss"}
+
+
+def test_a_request_under_way_is_stopped_and_leaves_nothing(server, console, http, slug):
+    marker, user = uuid.uuid4().hex, uuid.uuid4().hex
+    endless = {"max_tokens": 4000, "ignore_eos": True, "clm": {"session": "one"}}
+    with ThreadPoolExecutor(2) as pool:
+        # One of them waits for the other's turn to end, and has not reached the worker.
+        replies = [pool.submit(chat, http, marker, safety_identifier=user, **endless) for _ in "ab"]
+        eventually(lambda: metric(http, "clm_active_requests") == 2)
+        erased = console.post("/api/erasures/", json={"tenant": slug, "identifier": user}).json()
+    assert [reply.result().json()["error"]["code"] for reply in replies] == ["erased"] * 2
+    assert (erased["counts"]["requests"], erased["author"]) == (2, "admin")
+    assert erased["finished"]
+    assert files_with(server, marker) == []
+    assert http.get("/v1/sessions/one").status_code == 404
