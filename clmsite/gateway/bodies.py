@@ -5,7 +5,6 @@ from typing import Any
 
 from clm_engine.protocol import Logprob, TokenLogprobs
 from clmsite.gateway.exchange import Exchange
-from clmsite.gateway.tool_calls import CallReader
 from clmsite.monitoring.models import RequestRecord
 
 Json = dict[str, Any]
@@ -35,13 +34,8 @@ def assistant_message(exchange: Exchange, index: int = 0) -> Json:
     return message
 
 
-def call_reader(exchange: Exchange, index: int) -> CallReader | None:
-    syntax = exchange.call_syntax
-    return CallReader(syntax, exchange.record.request_id, index) if syntax else None
-
-
 def _choice(exchange: Exchange, index: int, with_logprobs: bool) -> Json:
-    choice, reader = exchange.choices[index], call_reader(exchange, index)
+    choice, reader = exchange.choices[index], exchange.call_reader(index)
     text, reason = "".join(choice.texts), choice.finish.reason if choice.finish else None
     fields = reader.whole(text) if reader else {"content": text}
     return {

@@ -16,7 +16,7 @@ from clm_engine.protocol import Finish, Output, Request, TokenLogprobs
 from clmsite.gateway import metrics, rate_limits
 from clmsite.gateway.accounting import account
 from clmsite.gateway.errors import ApiError, internal_error
-from clmsite.gateway.tool_calls import CallSyntax
+from clmsite.gateway.tool_calls import CallReader, CallSyntax
 from clmsite.monitoring import recorder, tracing
 from clmsite.monitoring.models import RequestRecord, Status
 from clmsite.tenants.access import Caller
@@ -92,6 +92,10 @@ class Exchange:
         self._deadline = loop.call_later(settings.CLM.request_seconds, self._time_out)
         self.choices = [Choice() for _ in range(request.sampling.n)]
         rate_limits.spend_tokens(self.caller, len(request.prompt))
+
+    def call_reader(self, index: int) -> CallReader | None:
+        syntax = self.call_syntax
+        return CallReader(syntax, self.record.request_id, index) if syntax else None
 
     def cancel(self) -> None:
         """The client is gone. A worker that has the request still reports how far it came."""
@@ -191,6 +195,9 @@ class Exchange:
         record.total_ms = round(self._elapsed_ms(), 3)
         if self.choices:
             account(record, [choice.finish for choice in self.choices if choice.finish])
+            if reader := self.call_reader(0):
+                reader.deltas("".join(self.choices[0].texts), final=True)
+                record.finish_reason = reader.finish_reason(record.finish_reason) or ""
         record.timings_ms = {stage: round(ms, 3) for stage, ms in record.timings_ms.items()}
         if record.messages is not None:
             record.replies = ["".join(choice.texts) for choice in self.choices]

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 PARAM = "clm.session"
 # It is part of a URL, where a name of dots alone would mean a folder.
-_NAME = re.compile(rf"(?!\.+$)[\w.:@+=-]{{1,{MAX_NAME_CHARS}}}")
+_NAME = re.compile(rf"(?!\.+$)[\w.:@+=|-]{{1,{MAX_NAME_CHARS}}}")
 _MESSAGES = msgspec.json.Decoder(list[ChatMessage])
 
 _turn_taking: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
@@ -109,7 +109,7 @@ def _in_url(name: str) -> str:
 def _check(caller: Caller, chat: ChatRequest, name: str) -> None:
     if not _NAME.fullmatch(name):
         raise InvalidRequestError(
-            f"A session's id has up to {MAX_NAME_CHARS} letters, digits and `._:@+=-`.", PARAM
+            f"A session's id has up to {MAX_NAME_CHARS} letters, digits and `._:@+=|-`.", PARAM
         )
     if (chat.n or 1) > 1:
         raise InvalidRequestError("A session keeps one reply, so `n` must be 1.", "n")

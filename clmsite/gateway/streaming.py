@@ -76,7 +76,7 @@ class _Chunks:
         ended = reason in ("stop", "length")
         # The role waits for the first token: clients time the first chunk.
         if (output.token_ids or ended) and output.index not in self._opened:
-            reader = self._opened[output.index] = bodies.call_reader(self._exchange, output.index)
+            reader = self._opened[output.index] = self._exchange.call_reader(output.index)
             yield self._chunk(output, {"role": "assistant", "content": None if reader else ""})
         if reader := self._opened.get(output.index):
             deltas = reader.deltas(output.text, final=reason is not None)

@@ -37,8 +37,9 @@ def summary(choice):
     return choice.message.content, calls, choice.finish_reason
 
 
-def test_a_forced_call_sent_back_with_its_result_is_found_in_the_cache(ask):
+def test_a_forced_call_sent_back_with_its_result_is_found_in_the_cache(ask, server):
     first = ask(ASK, **FORCED)
+    assert server.record(first.id)["finish_reason"] == "tool_calls"
     [choice] = first.choices
     assert summary(choice) == (None, [("weather", '{"city": "Paris"}')], "tool_calls")
     assert first.clm["forward_passes"] < first.usage.completion_tokens / 2

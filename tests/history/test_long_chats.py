@@ -4,7 +4,7 @@ from itertools import pairwise
 import psutil
 import pytest
 
-from tests.chats import SYSTEM, assistant, small_talk, user
+from tests.chats import SYSTEM, assistant, small_talk, tool_step, user
 from tests.serving import eventually
 
 FACT = [user("My dog is called Biscuit."), assistant("What a sweet name.")]
@@ -52,6 +52,7 @@ def test_a_cut_chat_is_answered_exactly_as_its_kept_messages_are(send):
     [
         ([*small_talk(20), user("Go on.")], "full", "320 tokens"),
         ([SYSTEM, *small_talk(3), user(" word" * 400)], "auto", "last question takes 40"),
+        ([SYSTEM, user("Save it."), *tool_step(" word" * 400, "Done.")], "auto", "call takes 4"),
     ],
 )
 def test_what_cannot_fit_is_refused_with_the_sizes(send, messages, history, words):

@@ -10,7 +10,7 @@ from tests.serving import eventually
 
 @pytest.fixture
 def name():
-    return uuid.uuid4().hex
+    return f"auth0|{uuid.uuid4().hex}"
 
 
 def said(response):

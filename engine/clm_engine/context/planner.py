@@ -258,11 +258,20 @@ class Planner:
     def _tokens(self, text: str) -> int:
         return self._ruler.tokens(text, self._carry.token_scope)
 
-    def _too_long(self, question: int) -> InvalidRequestError:
+    def _too_long(self, size: int) -> InvalidRequestError:
+        """`size` is of all that is kept and not pinned."""
+        step = range(self._last_cut.start, len(self.messages))
+        calls = sum(self._sizes[at] for at in step if self.messages[at].get("tool_calls"))
+        rest = f"question takes {size}, and neither can be dropped."
+        if calls:
+            rest = (
+                f"tool call takes {calls}, beside {max(size - calls, 0)} for its question and "
+                "results. A call is never shortened: send smaller arguments."
+            )
         return InvalidRequestError(
             f"This model's maximum context length is {self._ruler.window} tokens, reply included. "
             f"However, the system prompt and tools take {self._pinned_tokens} tokens and the last "
-            f"question takes {question}, and neither can be dropped.",
+            + rest,
             "messages",
             "context_length_exceeded",
         )
