@@ -71,6 +71,7 @@ MIDDLEWARE = [
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
     "clmsite.console.middleware.BrowserPolicyMiddleware",
     "clmsite.database.nul.RefuseNulMiddleware",
@@ -141,6 +142,14 @@ SERVESTATIC_USE_FINDERS = True
 ALLOWED_HOSTS = list(CLM.allowed_hosts)
 CSRF_TRUSTED_ORIGINS = [CLM.public_origin] if CLM.public_origin else []
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = (CLM.public_origin or "").startswith("https:")
+SECURE_HSTS_SECONDS = 30 * 86400 if SESSION_COOKIE_SECURE else 0
+SILENCED_SYSTEM_CHECKS = [
+    # The proxy redirects to HTTPS. Ours would loop behind one whose headers are not trusted.
+    "security.W008",
+    # HSTS for subdomains, and browsers' preload lists, bind names that are not CLM's.
+    "security.W005",
+    "security.W021",
+]
 # Cookies ignore the port, so Django's default names would clash with other sites on localhost.
 SESSION_COOKIE_NAME = "clm_session"
 CSRF_COOKIE_NAME = "clm_csrf"

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from django import forms
 from django.core.exceptions import ValidationError
 from drf_spectacular.openapi import AutoSchema
-from rest_framework import serializers, views
+from rest_framework import exceptions, serializers, views
 from rest_framework.response import Response
 from rest_framework.routers import APIRootView
 
@@ -41,4 +41,7 @@ def exception_handler(error: Exception, context: dict[str, Any]) -> Response | N
     """A change that a service refuses is a 400, as it is a form error on a page."""
     if isinstance(error, ValidationError):
         error = serializers.ValidationError(serializers.as_serializer_error(error))
+    elif getattr(context["request"], "axes_locked_out", False):
+        # Axes marks the framework's request, which its own middleware never sees.
+        error = exceptions.Throttled(detail="Too many failed sign-ins. Try again in 15 minutes.")
     return views.exception_handler(error, context)

@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from clmsite import datadir
 from clmsite.config import Config, load_config
+from tests.serving import CLM, environment
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,12 @@ def test_settings_read_as_people_type_them(monkeypatch):
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     assert [name for name in Config.model_fields if f"`CLM_{name.upper()}`" not in page] == []
+
+
+def test_djangos_deployment_check_is_clean_behind_https(tmp_path):
+    settings = environment(tmp_path, public_url="https://clm.example.com")
+    command = [*CLM, "check", "--deploy", "--fail-level", "DEBUG"]
+    assert "no issues" in subprocess.check_output(command, env=settings, text=True)
 
 
 def test_the_secret_key_is_made_once_and_is_private(tmp_path):

@@ -1,8 +1,11 @@
-"""Every route of the console against every role."""
+"""Every route of the console against every role, a chat key and another tenant."""
 
 import re
+from copy import deepcopy
+from functools import partial
 
 import pytest
+from django.db import transaction
 from django.test import Client
 from django.urls import URLResolver, get_resolver, resolve
 
@@ -24,6 +27,10 @@ ROUTES = [
     ("POST", "/language/", "visitor", 302),
     ("GET", "/", "viewer", 200),
     ("GET", "/dashboard/latency/", "viewer", 200),
+    ("GET", "/dashboard/heatmaps/", "viewer", 200),
+    ("GET", "/dashboard/layers/", "viewer", 200),
+    ("GET", "/dashboard/compression/", "viewer", 200),
+    ("GET", "/dashboard/reports/", "viewer", 200),
     ("GET", "/dashboard/overview/traffic.csv", "viewer", 200),
     ("POST", "/dashboard/objectives/", "admin", 200),
     ("GET", "/api/dashboard/overview/", "viewer", 200),
@@ -36,9 +43,11 @@ ROUTES = [
     ("POST", "/alerts/silences/new/", "reviewer", 200),
     ("POST", "/alerts/silences/999/end/", "reviewer", 302),
     ("GET", "/alerts/rules/", "viewer", 200),
+    ("POST", "/alerts/rules/999/", "admin", 404),
     ("POST", "/alerts/rules/new/?kind=penetration", "admin", 200),
     ("POST", "/alerts/rules/999/delete/", "admin", 302),
     ("GET", "/alerts/channels/", "admin", 200),
+    ("POST", "/alerts/channels/999/", "admin", 404),
     ("POST", "/alerts/channels/new/", "admin", 200),
     ("POST", "/alerts/channels/999/test/", "admin", 404),
     ("POST", "/alerts/channels/999/delete/", "admin", 302),
@@ -47,10 +56,18 @@ ROUTES = [
     ("POST", "/api/alerts/999/acknowledge/", "reviewer", 404),
     ("POST", "/api/alert-rules/", "admin", 400),
     ("GET", "/api/alert-rules/999/", "viewer", 404),
+    ("GET", "/api/alert-rules/", "viewer", 200),
+    ("PATCH", "/api/alert-rules/999/", "admin", 404),
+    ("DELETE", "/api/alert-rules/999/", "admin", 404),
+    ("GET", "/api/silences/", "viewer", 200),
+    ("GET", "/api/silences/999/", "viewer", 404),
     ("POST", "/api/silences/", "reviewer", 400),
     ("DELETE", "/api/silences/999/", "reviewer", 404),
     ("GET", "/api/channels/", "admin", 200),
     ("GET", "/api/channels/999/", "admin", 404),
+    ("POST", "/api/channels/", "admin", 400),
+    ("PATCH", "/api/channels/999/", "admin", 404),
+    ("DELETE", "/api/channels/999/", "admin", 404),
     ("POST", "/api/channels/999/test/", "admin", 404),
     ("GET", "/api/deliveries/", "admin", 200),
     ("GET", "/loadtests/", "viewer", 200),
@@ -59,6 +76,7 @@ ROUTES = [
     ("GET", "/loadtests/999/", "viewer", 404),
     ("GET", "/loadtests/999/report/", "viewer", 404),
     ("POST", "/api/loadtests/", "admin", 201),
+    ("GET", "/api/loadtests/", "viewer", 200),
     ("GET", "/api/loadtests/999/", "viewer", 404),
     ("GET", "/password/", "viewer", 200),
     ("GET", "/requests/", "viewer", 200),
@@ -96,9 +114,12 @@ ROUTES = [
     ("GET", "/experiments/{trial}/results.csv", "viewer", 200),
     ("POST", "/experiments/{trial}/edit/", "admin", 200),
     ("POST", "/experiments/{trial}/arms/", "admin", 200),
+    ("POST", "/experiments/{trial}/arms/gone/", "admin", 404),
     ("POST", "/experiments/{trial}/act/", "admin", 404),
     ("GET", "/api/experiments/", "viewer", 200),
     ("POST", "/api/experiments/", "admin", 400),
+    ("GET", "/api/experiments/{trial}/", "viewer", 200),
+    ("PATCH", "/api/experiments/{trial}/", "admin", 200),
     ("DELETE", "/api/experiments/{trial}/", "admin", 204),
     *(
         ("GET", f"/api/experiments/{{trial}}/{each}/", "viewer", 200)
@@ -215,6 +236,8 @@ ROUTES = [
     ("GET", "/templates/acme/-/sets/hi/export/", "viewer", 200),
     ("POST", "/templates/acme/-/sets/hi/delete/", "reviewer", 302),
     ("POST", "/api/tenants/acme/templates/", "reviewer", 400),
+    ("GET", "/api/tenants/acme/templates/", "viewer", 200),
+    ("GET", "/api/tenants/acme/templates/hi/versions/", "viewer", 200),
     ("POST", "/api/tenants/acme/templates/-/preview/", "reviewer", 400),
     ("GET", "/api/tenants/acme/templates/hi/", "viewer", 200),
     ("DELETE", "/api/tenants/acme/templates/hi/", "admin", 204),
@@ -225,10 +248,15 @@ ROUTES = [
     ("POST", "/api/tenants/acme/templates/hi/versions/1/preview/", "viewer", 200),
     ("POST", "/api/tenants/acme/templates/hi/versions/1/publish/", "reviewer", 200),
     ("POST", "/api/tenants/acme/equivalence-sets/", "reviewer", 400),
+    ("GET", "/api/tenants/acme/equivalence-sets/", "viewer", 200),
+    ("GET", "/api/tenants/acme/equivalence-sets/hi/", "viewer", 200),
+    ("PUT", "/api/tenants/acme/equivalence-sets/hi/", "reviewer", 400),
+    ("PATCH", "/api/tenants/acme/equivalence-sets/hi/", "reviewer", 400),
     ("DELETE", "/api/tenants/acme/equivalence-sets/hi/", "reviewer", 204),
     ("POST", "/api/tenants/acme/equivalence-sets/hi/import/", "reviewer", 415),
     ("GET", "/api/tenants/acme/equivalence-sets/hi/export/", "viewer", 200),
     ("GET", "/api/jobs/", "viewer", 200),
+    ("GET", "/api/jobs/auto-learn/", "viewer", 200),
     ("PATCH", "/api/jobs/auto-learn/", "admin", 200),
     ("POST", "/api/jobs/auto-learn/run/", "reviewer", 202),
     ("GET", "/api/runs/", "viewer", 200),
@@ -237,43 +265,82 @@ ROUTES = [
 ]
 
 
-def views_of(patterns):
+ACMES_OWN = re.compile(r"/acme/.*(/?hi/|{change}|versions/1/)")
+
+
+def routes_of(patterns, prefix=""):
+    """Each with its methods if it is the API's. A page's decorator guards all methods alike."""
     for pattern in patterns:
+        route = prefix + (
+            str(pattern.pattern).removeprefix("^") if prefix else str(pattern.pattern)
+        )
         if isinstance(pattern, URLResolver):
-            yield from views_of(pattern.url_patterns)
+            yield from routes_of(pattern.url_patterns, route)
+        elif actions := getattr(pattern.callback, "actions", None):
+            allowed = set(pattern.callback.cls.http_method_names) - {"head"}
+            yield from ((route, method.upper()) for method in allowed & actions.keys())
         else:
-            yield pattern.callback
+            yield route, None
 
 
-@pytest.mark.parametrize(("method", "path", "least", "status"), ROUTES)
-def test_a_route_admits_its_role_and_none_below(method, path, least, status, sign_in, log, tenant):
+def test_each_route_admits_its_roles_and_keeps_tenants_apart(sign_in, log, tenant, subtests):
     log()
-    key, _ = services.create_key(tenant, "bot")
+    key, token = services.create_key(tenant, "bot")
     patterns.create_pattern(tenant, "setup", slug="hi", text="Hello there.")
     prompts.create_template(tenant, "setup", "hi", drafting.draft(tenant, "Hello."))
     prompts.create_set(tenant, "setup", "hi")
     change = patterns.decide(tenant, "setup", Action.APPROVE, {"hi": 1})
     run, user = jobs.enqueue("auto-learn", tenant, "setup"), User.objects.create_user("other")
-    if "{trial}" in path:
-        trial = experiments.create_experiment(tenant, "setup", name="trial")
-        path = path.replace("{trial}", str(trial.pk))
-    path = path.format(key=key.pk, user=user.pk, change=change.pk, run=run.pk)
+    trial = experiments.create_experiment(tenant, "setup", name="trial")
+    ids = {"key": key.pk, "user": user.pk, "change": change.pk, "run": run.pk, "trial": trial.pk}
+    services.create_tenant("rival")
+    # To the console, a chat key is nobody.
+    clients = {"visitor": Client(headers={"Authorization": f"Bearer {token}"})}
+    clients |= {role: sign_in(role) for role in ROLES[1:]}
 
-    for role in ROLES[: ROLES.index(least) + 1]:
-        client = Client() if role == "visitor" else sign_in(role)
-        response = client.generic(method, path, "{}", content_type="application/json")
-        if role == least:
-            assert response.status_code == status
+    def send(role, method, path):
+        """It changes nothing for the next."""
+        client, cookies = clients[role], deepcopy(clients[role].cookies)
+        with transaction.atomic():
+            response = client.generic(method, path.format(**ids), "{}", "application/json")
+            transaction.set_rollback(True)
+        client.cookies = cookies
+        return response
+
+    for method, path, least, status in ROUTES:
+        with subtests.test(f"{method} {path}"):
+            check_roles(partial(send, method=method, path=path), path, least, status)
+            if "/acme/" in path:
+                check_rival(send("admin", method, path.replace("/acme/", "/rival/")), path, status)
+
+
+def check_roles(send, path, least, status):
+    for role in ROLES:
+        response = send(role)
+        if ROLES.index(role) >= ROLES.index(least):
+            sent_on = path == "/login/" and role != "visitor"
+            assert response.status_code == (302 if sent_on else status), role
         elif role == "visitor" and not path.startswith("/api/"):
             assert response.url.startswith("/login/?next=")
         else:
             assert response.status_code == 403, role
 
 
-def test_the_table_has_every_route():
-    paths = [re.sub(r"\{\w+\}", "1", route[1]).partition("?")[0] for route in ROUTES]
-    listed = {resolve(path).func for path in paths}
-    assert set(views_of(get_resolver().url_patterns)) == listed
+def check_rival(response, path, status):
+    if ACMES_OWN.search(path):  # The empty body may be refused first.
+        assert response.status_code == 404 or response.status_code == status >= 400
+    else:
+        assert response.status_code == status
+    assert "Hello" not in response.text
+
+
+def test_the_table_has_every_route_and_method():
+    listed = {
+        (resolve(re.sub(r"\{\w+\}", "1", path).partition("?")[0]).route, each)
+        for method, path, *_ in ROUTES
+        for each in (method, None)
+    }
+    assert set(routes_of(get_resolver().url_patterns)) - listed == set()
 
 
 @pytest.mark.parametrize(
@@ -298,12 +365,6 @@ def test_message_text_is_for_reviewers(sign_in, log, path):
 def test_a_viewer_cannot_learn_text_by_searching_for_it(sign_in, log):
     log()
     assert sign_in("viewer").get("/api/requests/?q=parcel").json()["count"] == 0
-
-
-def test_a_chat_key_does_not_open_the_console_api(client, tenant):
-    _, token = services.create_key(tenant, "bot")
-    response = client.get("/api/requests/", headers={"Authorization": f"Bearer {token}"})
-    assert response.status_code == 403
 
 
 @pytest.mark.parametrize("path", ["/keys/new/", "/playground/chat/?tenant=acme", "/api/keys/"])

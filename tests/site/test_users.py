@@ -63,6 +63,21 @@ def test_repeated_failures_lock_one_name_until_its_password_is_reset(admin, sign
     assert log_in("admin", services.reset_password(admin.user)).status_code == 302
 
 
+def test_passwords_cannot_be_guessed_through_the_api_instead(admin, settings):
+    def ask(password):
+        given = base64.b64encode(f"admin:{password}".encode()).decode()
+        return Client().get("/api/", headers={"Authorization": f"Basic {given}"})
+
+    for _ in range(settings.AXES_FAILURE_LIMIT - 1):
+        assert ask("wrong").status_code == 403
+    assert ask("a-password").status_code == 200
+    ask("wrong")
+    locked = ask("a-password")
+    assert (locked.status_code, locked["Content-Type"]) == (429, "application/json")
+    assert "Too many failed" in locked.json()["detail"]
+    assert log_in("admin", "a-password").status_code == 429
+
+
 def test_djangos_superuser_is_an_admin(db):
     assert User.objects.create_superuser("root").is_admin
 
