@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install install-dev
+.PHONY: run test fuzz lint install install-dev
 
 # Pass options with ARGS, as in: make run ARGS="--port 9000"
 run: install
@@ -9,6 +9,10 @@ run: install
 
 test: install-dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# Schemathesis, and the suite's fuzzing at depth. Other inputs: make fuzz FUZZ_SEED=7
+fuzz: install-dev
+	$(BIN)/pytest tests/fuzz -m deep $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -25,14 +25,19 @@ class RunSerializer(serializers.ModelSerializer[Run]):
         ]
 
 
+# OpenAPI's `time`, like the framework's own format, has an offset from UTC, which would be dropped.
+@extend_schema_field({"type": "string", "pattern": r"^\d\d?:\d\d(:\d\d)?$"})
+class TimeOfDayField(serializers.TimeField):
+    input_formats = ["%H:%M", "%H:%M:%S"]
+
+
 class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
+    at = TimeOfDayField(required=False, help_text="In UTC. An hourly job uses only the minutes.")
     last_run = serializers.SerializerMethodField()
 
     class Meta:
         model = Schedule
         fields = ["kind", "enabled", "frequency", "weekday", "at", "next_run", "last_run"]
-        # The default format takes an offset from UTC, and drops it.
-        extra_kwargs = {"at": {"input_formats": ["%H:%M", "%H:%M:%S"]}}
 
     @extend_schema_field(RunSerializer(allow_null=True))
     def get_last_run(self, schedule: Schedule) -> dict[str, Any] | None:

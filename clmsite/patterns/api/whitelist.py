@@ -80,7 +80,7 @@ class WhitelistViewSet(ViewSetOfTenant):
 
     @extend_schema(
         parameters=[serializers.StatusSerializer],
-        responses={(200, "application/yaml"): OpenApiTypes.STR},
+        responses={(200, "application/yaml"): OpenApiTypes.OBJECT},
     )
     @action(detail=False, permission_classes=[IsReviewer])
     def export(self, request: Request, tenant: str) -> HttpResponse:

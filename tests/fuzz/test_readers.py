@@ -1,0 +1,194 @@
+"""Each reader takes a damaged file or refuses it in its own words, and raises nothing else."""
+
+import io
+import json
+import zipfile
+from contextlib import suppress
+
+import pytest
+import torch
+from django.core.exceptions import ValidationError
+
+from clm_engine.context import evaluation
+from clm_engine.mining import logs
+from clm_engine.templating import syntax
+from clm_engine.templating.baking import bake
+from clm_engine.templating.errors import TemplateError
+from clm_engine.templating.program import Program
+from clm_engine.text.call_parser import CallParser
+from clm_engine.tiers import entry
+from clm_engine.tiers.pages import pages_of
+from clm_engine.trace.reading import TraceError, read_trace
+from clmsite.contexts.reading import child, files
+from clmsite.contexts.reading.extracted import UnreadableError
+from clmsite.patterns import services as patterns
+from clmsite.patterns import yaml_file
+from clmsite.prompts import csv_file, equivalences
+from clmsite.tenants.services import create_tenant
+from tests.chats import SYSTEM, small_talk, tool_step
+from tests.contexts import samples
+from tests.fuzz.mutation import altered, mangled
+
+LOG = [
+    {"session_id": "a", "user": "Hello.", "bot": [{"type": "text", "text": "Welcome."}]},
+    {"session_id": 2, "messages": [SYSTEM, *small_talk(1), *tool_step(1, "Found.")]},
+]
+TRACE = [{"timestamp": 0, "hash_ids": [1, 2]}, {"timestamp": 1500.5, "hash_ids": [1, "x"]}]
+LABELLED = {
+    "turns": [{"id": 1, "text": "I live in Oslo.", "speaker": "Ana"}, {"id": "b", "text": "Nice."}],
+    "questions": [{"question": "Where does Ana live?", "evidence": [1]}],
+}
+PATTERNS = b"""x-usual: &usual {owner: Ana, mode: verify, min_confidence: 0.85}
+patterns:
+  - id: thanks
+    text: "Thank you, {name}, for your order."
+    variants: [Thanks for your order., 'Thanks, {name}!']
+    <<: *usual
+  - id: bye
+    text: |
+      Goodbye for now.
+    status: candidate
+    freshness_ttl: 3600
+    occurrences: 12
+    benefit: 1.5
+"""
+SHEET = 'value,synonyms,note\r\nBeijing,"北京; Peking",x\r\nParis,\'=Paname,\r\n'.encode()
+TEMPLATE = b"""{# Greets. #}{% system %}{% set n = order.id + 1 %}
+{% macro tag(x, y='!') %}<{{ x }}{{ y }}>{% endmacro %}
+{% for item in order['items'] if item.price > 1 %}{{ loop.index }}. {{ item.name|title }}
+{% else %}None{% endfor %}{% if false %}a{% elif name is defined %}{{ tag(name) ~ n }}{% endif %}
+{% user %}{{ '%.2f'|format(n / 2) }} {{ name[1:].split('d')|join(', ') }} {{ 2 ** 3 if n }}
+"""
+JINJA = ["{{", "}}", "{%", "%}", "-", "(", ")", "|", "*", " not ", " in ", "range", "{% break %}"]
+VALUES = {"name": "Ada", "order": {"id": 7, "items": [{"name": "tea", "price": 2.5}]}}
+REPLY = (
+    b'<think>a</think>So.<tool_call>\n{"name": "find", "arguments": {"q": "\\"}"}}\n</tool_call>'
+)
+
+
+def damaged_lines(chance, records):
+    as_data = chance.random() < 0.6
+    lines = (json.dumps(altered(chance, each) if as_data else each) for each in records)
+    data = "\n".join(lines).encode()
+    return data if as_data else mangled(chance, data, ["\\ud800", "NaN", "[" * 2000])
+
+
+def test_chat_logs(rounds):
+    for chance in rounds(300):
+        with suppress(logs.LogError):
+            for conversation in logs.read_log(io.BytesIO(damaged_lines(chance, LOG))):
+                assert "\0" not in "".join(conversation.replies).encode().decode()
+
+
+def test_traces(rounds, tmp_path):
+    for chance in rounds(200):
+        (tmp_path / "trace").write_bytes(damaged_lines(chance, TRACE))
+        with suppress(TraceError):
+            assert all(abs(visit.seconds) < 1e11 for visit in read_trace(tmp_path / "trace"))
+
+
+def test_labelled_chats(rounds, tmp_path):
+    for chance in rounds(200):
+        (tmp_path / "chats").write_bytes(damaged_lines(chance, [LABELLED]))
+        with suppress(evaluation.EvaluationError):
+            for chat in evaluation.read_chats(tmp_path / "chats"):
+                assert all(
+                    0 <= one.recall <= 1 for one in evaluation.evaluate(chat, 0.5, len, None)
+                )
+
+
+def test_pattern_files(rounds, db):
+    tenant, words = (
+        create_tenant("acme"),
+        ["*usual", "&a ", "!!", "? ", ": ", "- ", "---\n", '"\\0"'],
+    )
+    for chance in rounds(100):
+        try:
+            entries = yaml_file.load(io.BytesIO(mangled(chance, PATTERNS, words)))
+            patterns.import_patterns(tenant, "fuzz", entries)
+        except ValidationError:
+            continue
+        exported = yaml_file.dump(tenant.patterns.filter(slug__in=[e["slug"] for e in entries]))
+        assert len(yaml_file.load(io.BytesIO(exported.encode()))) == len(entries)
+
+
+def test_equivalence_files(rounds):
+    for chance in rounds(200):
+        data = mangled(chance, SHEET, ['"', ",", "\t", "\r", "\n", "sep=;\n", "value", "alias"])
+        with suppress(ValidationError):
+            sheet = csv_file.load(
+                io.BytesIO(data), chance.choice(["utf-8", "utf-8", "gbk", "utf-16"])
+            )
+            equivalences.merged([], sheet.rows)
+
+
+def test_templates(rounds):
+    assert Program(syntax.parse(bake(TEMPLATE.decode(), VALUES).source).body).render(VALUES)
+    for chance in rounds(150):
+        source = mangled(chance, TEMPLATE, JINJA).decode(errors="replace")
+        with suppress(TemplateError):
+            program = Program(syntax.parse(bake(source, VALUES).source).body)
+            program.render({name: altered(chance, value) for name, value in VALUES.items()})
+
+
+@pytest.mark.parametrize("tagged", [True, False])
+def test_tool_calls(rounds, tagged):
+    for chance in rounds(200):
+        reply = mangled(chance, REPLY if tagged else REPLY.splitlines()[1]).decode(errors="replace")
+        whole, pieces, cut = (
+            CallParser(tagged, ["find"]),
+            CallParser(tagged, ["find"]),
+            chance.randrange(99),
+        )
+        said = whole.feed(reply, True), pieces.feed(reply[:cut]) + pieces.feed(reply[cut:], True)
+        assert len({"".join(getattr(part, "arguments", part) for part in one) for one in said}) == 1
+
+
+def test_tier_entries(rounds):
+    [page], kv = pages_of(("acme", ""), range(32)), torch.arange(8.0).view(2, 4)
+    sound = entry.encode("model", page, kv)
+    for chance in rounds(200):
+        data = mangled(chance, sound, ["F32", "I32", "U8", "BF16", "BOOL", "F8_E8M0", "C64", "0"])
+        # With the header's length mended, the damage reaches past the first check.
+        length = int.from_bytes(sound[:8], "little") + len(data) - len(sound)
+        data = chance.choice([data, max(length, 0).to_bytes(8, "little") + data[8:]])
+        with suppress(entry.DamagedError):
+            tokens, found = entry.decode("model", page.key, data)
+            assert (tokens, found.tolist()) == ([*range(32)], kv.tolist())
+
+
+def fill(document):
+    document.add_heading("Rules", 1)
+    document.add_paragraph("Sign the register.", "List Number")
+    document.add_page_break()
+    table = document.add_table(2, 2)
+    table.cell(0, 0).merge(table.cell(0, 1)).text = "Keys"
+
+
+def with_a_part_damaged(chance, sound):
+    target = chance.choice(["word/document.xml", "word/document.xml", "word/numbering.xml"])
+    with (
+        zipfile.ZipFile(io.BytesIO(sound)) as old,
+        zipfile.ZipFile(file := io.BytesIO(), "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(
+                name, mangled(chance, old.read(name)) if name == target else old.read(name)
+            )
+    return file.getvalue()
+
+
+def test_documents(rounds, monkeypatch):
+    monkeypatch.setattr(files, "_read_apart", child.read)
+    page = b"".join(samples.at(x, y, f"Cell {y}") for x in (50, 300) for y in (700, 685, 670))
+    pdf, word = samples.pdf(page), samples.word(fill)
+    for chance in rounds(15):
+        damaged = [
+            ("a.pdf", mangled(chance, pdf)),
+            ("a.pdf", samples.pdf(mangled(chance, page, [" Tm ", " cm ", " TJ ", " q ", " Do "]))),
+            ("a.docx", with_a_part_damaged(chance, word)),
+            ("a.md", mangled(chance, b"# Rules\n\n| a | b |\n| - | - |\n\fSign the register.\n")),
+        ]
+        for name, data in damaged:
+            with suppress(UnreadableError):
+                assert any(files.read_file(name, data).pages)

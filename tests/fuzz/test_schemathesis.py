@@ -1,0 +1,160 @@
+"""Schemathesis against a real server: no 500, and no request without an answer."""
+
+import json
+import subprocess
+import sys
+
+import httpx
+import msgspec
+import pytest
+
+from clmsite.contexts.bodies import Creation, Renewal, Update
+from clmsite.gateway.feedback import Feedback
+from clmsite.gateway.schema import ChatRequest
+from tests.fuzz.mutation import SEED
+from tests.serving import MODEL, Server
+
+pytestmark = pytest.mark.deep
+
+# A channel's URL is an address that the server would call, and a load test runs for minutes.
+LEFT_OUT = "^/api/(channels|loadtests)/"
+PARTS = {
+    "alerts": "^/api/(alert|silences|deliveries|objectives|jobs|runs|workers)",
+    "reports": "^/api/(costs|dashboard|misses|reports|requests)",
+    "experiments": "^/api/experiments",
+    "tenants": "^/api/(contexts|keys|tenants/({slug}|$))",
+    "patterns": "^/api/tenants/{tenant}/(patterns|whitelist)",
+    "templates": "^/api/tenants/{tenant}/(templates|equivalence-sets)",
+}
+SET_UP = """
+from clmsite.experiments import services as experiments
+from clmsite.patterns import services as patterns
+from clmsite.patterns.models import Action
+from clmsite.prompts import drafting, services as prompts
+from clmsite.tenants import services as tenants
+tenant = tenants.create_tenant("known", store_text=True, allow_overrides=True)
+patterns.create_pattern(tenant, "setup", slug="known", text="Hello there.")
+patterns.decide(tenant, "setup", Action.APPROVE, {"known": 1})
+draft = drafting.draft(tenant, "Hello {{ name }}.", [{"name": "name", "default": "you"}])
+prompts.publish(prompts.create_template(tenant, "setup", "known", draft), "setup")
+prompts.create_set(tenant, "setup", "known")
+arms = [experiments.ArmPlan("known", {"suffix": "off"})]
+experiments.create_experiment(tenant, "setup", name="known", arms=arms)
+print(tenants.create_key(tenant, "known")[1])
+"""
+
+
+@pytest.fixture
+def own_server(tmp_path, monkeypatch):
+    """With one of everything, named `known`. Its window is small, so that replies soon end."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    settings = {"dtype": "bfloat16", "window": 192, "encoder": "none", "threads": 1}
+    with Server(tmp_path, admin_password="password-for-tests", **settings) as server:
+        server.wait_until_ready()
+        server.api_key = server.python(SET_UP).strip()
+        yield server
+        assert "Traceback" not in server.output
+
+
+@pytest.fixture
+def known(own_server):
+    """Values that lead past the 404s."""
+    with own_server.http() as http:
+        messages = [{"role": "user", "content": "Hello."}]
+        reply = http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 2})
+        context = http.post("/v1/contexts", json={"messages": messages, "pinned": True})
+    return {"request_id": reply.json()["id"], "context": context.json()["id"]}
+
+
+@pytest.fixture
+def run(own_server, tmp_path):
+    def run(description, headers, dictionaries, *flags):
+        """`dictionaries` has values that a parameter takes most of the time."""
+        (tmp_path / "openapi.json").write_text(json.dumps(description))
+        config = ["[parameters]"]
+        for at, (name, values) in enumerate(dictionaries.items()):
+            config.insert(1, f'"{name}" = {{ dictionary = "d{at}", probability = 0.9 }}')
+            config.append(f"[dictionaries.d{at}]\nvalues = {json.dumps(values)}")
+        (tmp_path / "schemathesis.toml").write_text("\n".join(config))
+        command = [
+            *(sys.executable, "-m", "schemathesis.cli", "run", "openapi.json"),
+            *("--url", own_server.url, "--max-redirects", "0", "--request-timeout", "60"),
+            *("--checks", "not_a_server_error,response_schema_conformance"),
+            *("--phases", "coverage,fuzzing", "--seed", SEED, "--no-shrink"),
+            *("--suppress-health-check", "all", "--warnings", "off", "--continue-on-failure"),
+            *(f"--header={name}: {value}" for name, value in headers.items()),
+            *flags,
+        ]
+        assert subprocess.run(command, cwd=tmp_path, env={"NO_PROXY": "*"}).returncode == 0
+
+    return run
+
+
+@pytest.fixture
+def session(own_server):
+    """Basic authentication would spend most of the time on hashing the password."""
+    with httpx.Client(base_url=own_server.url, trust_env=False) as http:
+        token = http.get("/login/").cookies["clm_csrf"]
+        form = {"username": "admin", "password": own_server.admin_password}
+        http.post("/login/", data=form, headers={"X-CSRFToken": token})
+        cookie = "; ".join(f"{name}={value}" for name, value in http.cookies.items())
+        return {"Cookie": cookie, "X-CSRFToken": http.cookies["clm_csrf"]}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_the_consoles_api(part, own_server, session, known, run):
+    url = f"{own_server.url}/api/schema/?format=json"
+    description = httpx.get(url, headers=session, trust_env=False, timeout=60).json()
+    values = {
+        **{name: ["known"] for name in ("path.tenant", "path.slug", "path.name")},
+        **{name: ["known"] for name in ("query.tenant", "body.tenant", "body.arm")},
+        "path.id": [1, 2, known["context"]],
+        "path.number": [1, 2],
+        "path.request_id": [known["request_id"]],
+        "path.kind": ["auto-learn", "warm-up"],
+        "path.hour": ["latest"],
+    }
+    chosen = ("--include-path-regex", PARTS[part], "--exclude-path-regex", LEFT_OUT)
+    run(description, session, values, *chosen, "--exclude-method=DELETE", "--max-examples=60")
+    run(description, session, values, *chosen, "--max-examples=2", "--phases=fuzzing")
+
+
+def described(bodies):
+    """/v1 as OpenAPI, from the structures into which it reads bodies."""
+    schemas, components = msgspec.json.schema_components(
+        bodies.values(), ref_template="#/components/schemas/{name}"
+    )
+    paths = {
+        path: {
+            "post": {
+                "requestBody": {"content": {"application/json": {"schema": schema}}},
+                "responses": {"default": {"description": "Any."}},
+            }
+        }
+        for path, schema in zip(bodies, schemas, strict=True)
+    }
+    info = {"title": "CLM", "version": "1"}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}}
+
+
+def test_chat(own_server, known, run):
+    description = described({"/v1/chat/completions": ChatRequest})
+    request = description["components"]["schemas"]["ChatRequest"]
+    request["required"] = ["messages", "max_completion_tokens"]
+    request["properties"]["messages"]["minItems"] = 1
+    request["properties"]["max_completion_tokens"] = {"enum": [1, 3]}
+    values = {
+        "body.model": [MODEL],
+        "body.clm.template": ["known"],
+        "body.clm.context": [known["context"]],
+    }
+    run(description, {"Authorization": f"Bearer {own_server.api_key}"}, values, "-n", "300")
+
+
+def test_contexts_and_feedback(own_server, known, run):
+    context = f"/v1/contexts/{known['context']}"
+    bodies = {"/v1/feedback": Feedback, "/v1/contexts": Creation, context: Update}
+    bodies |= {f"{context}/renew": Renewal, f"{context}/pin": Update}
+    values = {"body.model": [MODEL], "body.id": [known["request_id"]]}
+    headers = {"Authorization": f"Bearer {own_server.api_key}"}
+    run(described(bodies), headers, values, "--max-examples=60")
