@@ -3,7 +3,6 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.core.exceptions import ValidationError
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils.translation import gettext as _
@@ -13,7 +12,7 @@ from clmsite.alerts import outbox, selectors, services
 from clmsite.alerts.forms import ChannelForm, RuleForm, SilenceForm
 from clmsite.alerts.kinds import KINDS
 from clmsite.alerts.models import Channel, Kind, Rule, Silence
-from clmsite.console.pages import paginate, posted, saved
+from clmsite.console.pages import paginate, posted, refusal_as_message, saved
 from clmsite.console.roles import admin_required, reviewer_required, viewer_required
 
 
@@ -44,10 +43,8 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 @require_POST
 def acknowledge(request: HttpRequest, pk: int) -> HttpResponse:
     alert = get_object_or_404(selectors.alerts(), pk=pk)
-    try:
+    with refusal_as_message(request):
         services.acknowledge(alert, str(request.user))
-    except ValidationError as error:
-        messages.error(request, " ".join(error.messages))
     return redirect(alert)
 
 

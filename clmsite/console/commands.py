@@ -2,12 +2,15 @@
 
 import json
 from argparse import ArgumentParser, _SubParsersAction
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.core.management.base import BaseCommand, CommandError, CommandParser
+from rich.console import Console
+from rich.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,15 @@ class VerbCommand(ReportCommand):
     def report(self, **options: Any) -> Report:
         report: Report = options["run"](**options)
         return report
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Takes the stage and the share that is done, as a job's progress does."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda stage, share: bar.update(task, description=stage, completed=share)
 
 
 def _add_json_flag(parser: ArgumentParser) -> None:

@@ -1,10 +1,12 @@
 """Pieces that the views of several apps share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from django import forms
 from django.conf import settings
+from django.contrib import messages
 from django.core.exceptions import ValidationError
 from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
@@ -27,12 +29,27 @@ def posted(request: HttpRequest) -> QueryDict | None:
     return request.POST if request.method == "POST" else None
 
 
+@contextmanager
+def refusal_on(form: forms.BaseForm) -> Iterator[None]:
+    """Shows a service's refusal on the form, beside the fields that it names."""
+    try:
+        yield
+    except ValidationError as error:
+        for name, errors in error.update_error_dict({}).items():
+            form.add_error(name if name in form.fields else None, ValidationError(errors))
+
+
+@contextmanager
+def refusal_as_message(request: HttpRequest) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        messages.error(request, " ".join(error.messages))
+
+
 def saved(form: forms.BaseForm, save: Callable[..., object]) -> bool:
-    """Gives a valid form's data to a service, and shows that service's refusal on the form."""
+    """Gives a valid form's data to a service, which may still refuse it."""
     if form.is_valid():
-        try:
+        with refusal_on(form):
             save(**form.cleaned_data)
-        except ValidationError as error:
-            for name, errors in error.update_error_dict({}).items():
-                form.add_error(name if name in form.fields else None, ValidationError(errors))
     return form.is_valid()

@@ -7,7 +7,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
 from clmsite.console.models import Role
-from clmsite.console.pages import api_base_url, paginate
+from clmsite.console.pages import api_base_url, paginate, posted
 from clmsite.console.roles import admin_required, has_role, reviewer_required, viewer_required
 from clmsite.contexts import library, selectors, services
 from clmsite.contexts.errors import ContextError
@@ -121,7 +121,7 @@ def context_delete(request: HttpRequest, public_id: str) -> HttpResponse:
 @admin_required
 def key_limit(request: HttpRequest, pk: int) -> HttpResponse:
     key = get_object_or_404(ApiKey, pk=pk)
-    form = KeyLimitForm(request.POST if request.method == "POST" else None, key)
+    form = KeyLimitForm(posted(request), key)
     if form.is_valid():
         limit_key(key, form.contexts)
         messages.success(request, f"Saved the contexts of {key}.")

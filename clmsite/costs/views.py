@@ -4,7 +4,7 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
-from clmsite.console.pages import paginate
+from clmsite.console.pages import paginate, posted
 from clmsite.console.roles import admin_required, signed_in_user, viewer_required
 from clmsite.costs import selectors, services
 from clmsite.costs.forms import CostsForm, PricesForm
@@ -25,7 +25,7 @@ def spend(request: HttpRequest) -> HttpResponse:
 
 @admin_required
 def prices(request: HttpRequest) -> HttpResponse:
-    sent = request.POST if request.method == "POST" else None
+    sent = posted(request)
     form = PricesForm(sent, initial=asdict(selectors.current_prices()))
     if form.is_valid():
         services.set_prices(signed_in_user(request).username, **form.cleaned_data)

@@ -12,7 +12,7 @@ from django.utils.http import content_disposition_header
 from django.utils.translation import gettext as _
 
 from clmsite.alerts.selectors import firing
-from clmsite.console.pages import api_base_url
+from clmsite.console.pages import api_base_url, posted
 from clmsite.console.roles import admin_required, viewer_required
 from clmsite.dashboard import toolbar
 from clmsite.dashboard.forms import ObjectiveForm
@@ -116,7 +116,7 @@ def _cell(value: Value) -> Value:
 
 @admin_required
 def edit_objectives(request: HttpRequest) -> HttpResponse:
-    data = request.POST if request.method == "POST" else None
+    data = posted(request)
     forms = [ObjectiveForm(data, instance=goal, prefix=name) for name, goal in objectives().items()]
     if all(form.is_valid() for form in forms):
         with transaction.atomic():

@@ -1,13 +1,12 @@
 import csv
 
 from django.contrib import messages
-from django.core.exceptions import ValidationError
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils.translation import gettext
 from django.views.decorators.http import require_POST
 
-from clmsite.console.pages import paginate, posted
+from clmsite.console.pages import paginate, posted, refusal_as_message, refusal_on
 from clmsite.console.roles import admin_required, signed_in_user, viewer_required
 from clmsite.experiments import presentation, selectors, services
 from clmsite.experiments.forms import ArmForm, ExperimentForm, ShareForm, as_percent
@@ -48,11 +47,9 @@ def export(request: HttpRequest, pk: int) -> HttpResponse:
 def create(request: HttpRequest) -> HttpResponse:
     form = ExperimentForm(posted(request), Experiment(), request.GET.get("tenant", DEFAULT_SLUG))
     if form.is_valid():
-        try:
+        with refusal_on(form):
             experiment = services.create_experiment(author=signed_in_user(request), **form.settings)
             return redirect("experiments:new-arm", experiment.pk)
-        except ValidationError as error:
-            form.add_error(None, ValidationError(error.messages))
     return render(request, "experiments/form.html", {"form": form})
 
 
@@ -61,10 +58,8 @@ def edit(request: HttpRequest, pk: int) -> HttpResponse:
     experiment = _experiment(pk)
     form = ExperimentForm(posted(request), experiment, experiment.tenant.slug)
     if form.is_valid():
-        try:
+        with refusal_on(form):
             return redirect(services.edit_draft(experiment, **form.settings))
-        except ValidationError as error:
-            form.add_error(None, ValidationError(error.messages))
     return render(request, "experiments/form.html", {"form": form, "experiment": experiment})
 
 
@@ -83,10 +78,8 @@ def arm_form(request: HttpRequest, pk: int, name: str | None = None) -> HttpResp
     if form.is_valid() and policy_form.is_valid():
         changes = dict(set(policy_form.policy) - set(tenant.policy))
         plan = services.ArmPlan(changes=changes, **form.cleaned_data)
-        try:
+        with refusal_on(form):
             return redirect(services.save_arm(experiment, plan, replacing=name))
-        except ValidationError as error:
-            form.add_error(None, ValidationError(error.messages))
     context = {"experiment": experiment, "arm": arm, "form": form, "policy_form": policy_form}
     return render(request, "experiments/arm.html", context)
 
@@ -95,7 +88,7 @@ def arm_form(request: HttpRequest, pk: int, name: str | None = None) -> HttpResp
 @require_POST
 def act(request: HttpRequest, pk: int) -> HttpResponse:
     experiment, user, arm = _experiment(pk), signed_in_user(request), request.POST.get("arm", "")
-    try:
+    with refusal_as_message(request):
         match request.POST.get("step"):
             case "start":
                 services.start(experiment, user)
@@ -118,6 +111,4 @@ def act(request: HttpRequest, pk: int) -> HttpResponse:
                 return redirect("experiments:list")
             case _:
                 raise Http404
-    except ValidationError as error:
-        messages.error(request, " ".join(error.messages))
     return redirect(experiment)

@@ -3,7 +3,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from clmsite.console.pages import paginate
+from clmsite.console.pages import paginate, posted
 from clmsite.console.roles import admin_required, reviewer_required, viewer_required
 from clmsite.jobs import selectors, services
 from clmsite.jobs.forms import ScheduleForm
@@ -27,7 +27,7 @@ def job_list(request: HttpRequest) -> HttpResponse:
 @admin_required
 def schedule_edit(request: HttpRequest, kind: str) -> HttpResponse:
     schedule = schedule_or_404(kind)
-    form = ScheduleForm(request.POST if request.method == "POST" else None, instance=schedule)
+    form = ScheduleForm(posted(request), instance=schedule)
     if form.is_valid():
         services.update_schedule(schedule, **form.cleaned_data)
         messages.success(request, f"Saved the schedule of {schedule.job.title}.")

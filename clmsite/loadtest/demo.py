@@ -16,7 +16,7 @@ from clmsite.loadtest import sample_shop
 from clmsite.loadtest.client import Sample, Target, chat
 from clmsite.loadtest.services import temporary_key
 from clmsite.monitoring import selectors as log
-from clmsite.patterns import candidates, sources
+from clmsite.patterns import learning, sources
 from clmsite.patterns import services as patterns
 from clmsite.patterns.models import Action
 from clmsite.prompts import drafting
@@ -103,8 +103,7 @@ def _learn(tenant: Tenant, requests: int) -> tuple[int, int]:
     if not (record := records.first()):
         raise ValidationError("The server answered no request of the demo in time.")
     read = sources.read_requests(tenant)
-    found = candidates.mine(tenant, read, sources.load_tokenizer(record.model), lambda _: None)
-    waiting, _ = candidates.queue(tenant, AUTHOR, read, found)
+    waiting, _ = learning.learn(tenant, AUTHOR, read, record.model, lambda stage, share: None)
     if best := {one.slug: one.revision for one in waiting[: len(waiting) // 2]}:
         patterns.decide(tenant, AUTHOR, Action.APPROVE, best)
     return len(best), len(waiting) - len(best)

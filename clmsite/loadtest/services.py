@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from django.conf import settings
@@ -14,7 +13,7 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 from filelock import FileLock, Timeout
 
-from clm_engine.mining.logs import Conversation, LogError, read_log
+from clm_engine.mining.logs import Conversation
 from clmsite.jobs import services as jobs
 from clmsite.jobs.execution import Progress
 from clmsite.jobs.kinds import LOAD_TEST
@@ -24,8 +23,9 @@ from clmsite.loadtest.client import Json, Target
 from clmsite.loadtest.models import LONGEST_SECONDS, LoadTest
 from clmsite.loadtest.probe import Probe, probe
 from clmsite.loadtest.results import summarise
+from clmsite.patterns.sources import read_file
 from clmsite.tenants import services as tenants
-from clmsite.tenants.models import DEFAULT_SLUG, LOAD_TEST_SLUG, Tenant
+from clmsite.tenants.models import LOAD_TEST_SLUG, Tenant
 
 KEY_NAME = "CLM's own traffic (temporary)"
 
@@ -34,15 +34,8 @@ def plan(author: str, **given: Any) -> LoadTest:
     """Checked, and not yet saved."""
     test = LoadTest(author=author, **given)
     test.full_clean(exclude=["origin", "run", "results"])
-    find_tenant(test.policy_of)
+    tenants.named_tenant(test.policy_of)
     return test
-
-
-def find_tenant(slug: str) -> Tenant:
-    found = tenants.default_tenant() if slug == DEFAULT_SLUG else None
-    if found := found or Tenant.objects.filter(slug=slug).first():
-        return found
-    raise ValidationError(_("There is no tenant {name}.").format(name=slug))
 
 
 def enqueue(test: LoadTest, origin: str, log: "UploadedFile[bytes] | None" = None) -> LoadTest:
@@ -65,20 +58,13 @@ def enqueue(test: LoadTest, origin: str, log: "UploadedFile[bytes] | None" = Non
 
 def run_job(run: Run, progress: Progress) -> str:
     test = LoadTest.objects.get(run=run)
-    run_here(test, read(run.upload_path) if run.upload else None, progress)
+    run_here(test, read_file(run.upload_path).conversations if run.upload else None, progress)
     return " ".join(report.findings(test.results or {}))
-
-
-def read(path: Path) -> list[Conversation]:
-    try:
-        return read_log(path)
-    except LogError as error:
-        raise ValidationError(str(error)) from None
 
 
 def run_here(test: LoadTest, log: Sequence[Conversation] | None, progress: Progress) -> None:
     """In a tenant of its own, so that no real tenant's charts, alerts or phrases take it in."""
-    knob, policy = f"cache_ttl_{test.priority}", find_tenant(test.policy_of).policy
+    knob, policy = f"cache_ttl_{test.priority}", tenants.named_tenant(test.policy_of).policy
     changes = {"priority": test.priority, knob: test.ttl or getattr(policy, knob)}
     with _alone():
         tenant = tenants.update_tenant(_own_tenant(), policy=policy.model_copy(update=changes))
@@ -109,8 +95,8 @@ def run_against(
     keep()
 
 
-def probe_here(origin: str, tenant: str, first: Json, second: Json | None) -> Probe:
-    with temporary_key(origin, find_tenant(tenant)) as target:
+def probe_here(origin: str, tenant: str, first: Json, second: Json | None = None) -> Probe:
+    with temporary_key(origin, tenants.named_tenant(tenant)) as target:
         return probe(target, first, second)
 
 

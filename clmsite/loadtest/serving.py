@@ -11,10 +11,7 @@ from types import FrameType
 
 import httpx2
 from django.core.management.base import CommandError
-from rich.console import Console
-from rich.progress import Progress as Bars
 
-from clmsite.jobs.execution import Progress
 from clmsite.workers.address import local_origin
 
 LOADING_SECONDS = 1800
@@ -50,13 +47,6 @@ def ending_in_order() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, earlier)
-
-
-@contextmanager
-def progress_bar() -> Iterator[Progress]:
-    with Bars(console=Console(stderr=True), transient=True) as bars:
-        task = bars.add_task("", total=1)
-        yield lambda stage, share: bars.update(task, description=stage, completed=share)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from clmsite.jobs.models import Run
 from clmsite.monitoring.models import Status as RequestStatus
 from clmsite.patterns import candidates, rollups, sources
 from clmsite.patterns.changes import commit, counted, writing
-from clmsite.patterns.models import Action, DailyUsage, Status
+from clmsite.patterns.models import Action, DailyUsage, Pattern, Status
 from clmsite.tenants.models import Tenant
 
 AUTHOR = "auto-learn"
@@ -37,14 +37,16 @@ def start_mining(tenant: Tenant, user: User, log: "UploadedFile[bytes] | None" =
 
 def mine_upload(run: Run, progress: Progress) -> str:
     progress("Reading the log", 0.0)
-    return _learn(run.tenant, "uploaded log", sources.read_file(run.upload_path), progress)
+    return _learn_and_describe(
+        run.tenant, "uploaded log", sources.read_file(run.upload_path), progress
+    )
 
 
 def auto_learn(run: Run, progress: Progress) -> str:
     progress("Reading the request log", 0.0)
     log = sources.read_requests(run.tenant)
     if log.conversations:
-        summary = _learn(run.tenant, AUTHOR, log, progress)
+        summary = _learn_and_describe(run.tenant, AUTHOR, log, progress)
     elif run.tenant.store_text:
         summary = "The request log has no replies to mine."
     else:
@@ -54,14 +56,22 @@ def auto_learn(run: Run, progress: Progress) -> str:
     return summary
 
 
-def _learn(tenant: Tenant, author: str, log: sources.Log, progress: Progress) -> str:
+def learn(
+    tenant: Tenant, author: str, log: sources.Log, model: str, progress: Progress
+) -> tuple[list[Pattern], int]:
+    """The log's phrases as they now stand in the review queue, and how many are new there."""
+
     def report(share: float) -> None:
         progress("Finding phrases", 0.1 + 0.8 * share)
 
     report(0)
-    found = candidates.mine(tenant, log, sources.load_tokenizer(settings.CLM.model), report)
+    found = candidates.mine(tenant, log, sources.load_tokenizer(model), report)
     progress("Queueing candidates", 0.9)
-    waiting, new = candidates.queue(tenant, author, log, found)
+    return candidates.queue(tenant, author, log, found)
+
+
+def _learn_and_describe(tenant: Tenant, author: str, log: sources.Log, progress: Progress) -> str:
+    waiting, new = learn(tenant, author, log, settings.CLM.model, progress)
     return describe(log, len(waiting), new)
 
 

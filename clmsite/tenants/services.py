@@ -25,7 +25,7 @@ def default_tenant() -> Tenant:
 
 
 def named_tenant(slug: str) -> Tenant:
-    """For a command's `--tenant`."""
+    """By a name that someone has typed, perhaps before the first start."""
     default_tenant()
     if tenant := Tenant.objects.filter(slug=slug).first():
         return tenant

@@ -1,14 +1,13 @@
 from copy import copy
 
 from django.contrib import messages
-from django.core.exceptions import ValidationError
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils.translation import gettext
 from django.views.decorators.http import require_POST
 
 from clmsite.console.models import Role
-from clmsite.console.pages import api_base_url, paginate
+from clmsite.console.pages import api_base_url, paginate, posted, refusal_as_message
 from clmsite.console.roles import admin_required, require_role, viewer_required
 from clmsite.tenants import selectors, services
 from clmsite.tenants.forms import KeyForm, PolicyForm, TenantForm
@@ -25,7 +24,7 @@ def tenant_list(request: HttpRequest) -> HttpResponse:
 
 @admin_required
 def tenant_create(request: HttpRequest) -> HttpResponse:
-    data = request.POST if request.method == "POST" else None
+    data = posted(request)
     form, policy_form = TenantForm(data), PolicyForm(data, Policy())
     if form.is_valid() and policy_form.is_valid():
         tenant = services.create_tenant(policy=policy_form.policy, **form.cleaned_data)
@@ -37,7 +36,7 @@ def tenant_create(request: HttpRequest) -> HttpResponse:
 @viewer_required
 def tenant_detail(request: HttpRequest, slug: str) -> HttpResponse:
     tenant = get_object_or_404(Tenant, slug=slug)
-    data = request.POST if request.method == "POST" else None
+    data = posted(request)
     if data is not None:
         require_role(request.user, Role.ADMIN)
     # A form writes to its instance as it validates; `tenant` stays what is stored.
@@ -81,13 +80,11 @@ def tenant_delete(request: HttpRequest, slug: str) -> HttpResponse:
     if request.POST.get("confirm", "").strip() != slug:
         messages.error(request, f"Nothing was deleted. Type {slug} to confirm.")
         return redirect(tenant)
-    try:
+    with refusal_as_message(request):
         services.delete_tenant(tenant)
-    except ValidationError as error:
-        messages.error(request, error.message)
-        return redirect(tenant)
-    messages.success(request, f"Deleted {slug}, its keys and its requests.")
-    return redirect("tenants:list")
+        messages.success(request, f"Deleted {slug}, its keys and its requests.")
+        return redirect("tenants:list")
+    return redirect(tenant)
 
 
 @admin_required
@@ -101,7 +98,7 @@ def key_list(request: HttpRequest) -> HttpResponse:
 @admin_required
 def key_create(request: HttpRequest) -> HttpResponse:
     initial = {"tenant": request.GET.get("tenant", DEFAULT_SLUG)}
-    form = KeyForm(request.POST if request.method == "POST" else None, initial=initial)
+    form = KeyForm(posted(request), initial=initial)
     if form.is_valid():
         # Shown in this response, not after a redirect, so that no session ever holds it.
         key, token = services.create_key(**form.cleaned_data)

@@ -1,10 +1,10 @@
 from django.conf import settings
 from django.contrib import messages
-from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
+from clmsite.console.pages import refusal_as_message
 from clmsite.console.roles import admin_required, viewer_required
 from clmsite.workers import selectors, services
 
@@ -18,8 +18,6 @@ def worker_list(request: HttpRequest) -> HttpResponse:
 @admin_required
 @require_POST
 def worker_drain(request: HttpRequest, name: str, drain: bool) -> HttpResponse:
-    try:
+    with refusal_as_message(request):
         messages.success(request, services.set_drain(name, drain=drain))
-    except ValidationError as error:
-        messages.error(request, " ".join(error.messages))
     return redirect("workers:list")

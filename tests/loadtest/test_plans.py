@@ -16,6 +16,7 @@ from clmsite.loadtest.client import Sample, Target
 from clmsite.loadtest.models import LoadTest
 from clmsite.loadtest.phases import Measurements
 from clmsite.loadtest.results import summarise
+from clmsite.tenants.services import named_tenant
 
 
 def test_prefixes_follow_zipf_and_arrivals_poisson():
@@ -57,7 +58,7 @@ def test_failures_are_counted_and_kept_out_of_percentiles():
         ("--requests 100001", "--requests: .* 100000"),
         ("--rate nan", "--rate: Enter a number"),
         ("--pauses 400", "--pauses: .* time limit"),
-        ("--tenant nobody", "no tenant nobody"),
+        ("--tenant nobody", "no tenant named 'nobody'"),
         ("--replay /none.jsonl", "Cannot read"),
         ("--probe /none.txt", "Cannot read"),
         ("--report /none/report.html", "no folder"),
@@ -80,7 +81,7 @@ def test_a_command_does_not_change_the_policy_under_a_running_test(
     def start_another(*_):
         with pytest.raises(ValidationError, match="Another load test"):
             services.run_here(LoadTest(ttl=600), None, print)
-        assert services.find_tenant("clm-loadtest").policy.cache_ttl_interactive == 4
+        assert named_tenant("clm-loadtest").policy.cache_ttl_interactive == 4
 
     configure(data_dir=tmp_path)
     monkeypatch.setattr(phases, "measure", start_another)

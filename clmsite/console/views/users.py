@@ -1,7 +1,6 @@
 from django.contrib import messages
 from django.contrib.auth import views as auth_views
 from django.contrib.messages.views import SuccessMessageMixin
-from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse_lazy
@@ -10,7 +9,7 @@ from django.views.decorators.http import require_POST
 from clmsite.console import services
 from clmsite.console.forms import NewUserForm, UserForm
 from clmsite.console.models import User
-from clmsite.console.pages import paginate
+from clmsite.console.pages import paginate, posted, refusal_on
 from clmsite.console.roles import admin_required
 
 
@@ -27,7 +26,7 @@ def user_list(request: HttpRequest) -> HttpResponse:
 
 @admin_required
 def user_create(request: HttpRequest) -> HttpResponse:
-    form = NewUserForm(request.POST if request.method == "POST" else None)
+    form = NewUserForm(posted(request))
     if form.is_valid():
         password = services.new_password()
         account = services.create_user(password=password, **form.cleaned_data)
@@ -38,13 +37,10 @@ def user_create(request: HttpRequest) -> HttpResponse:
 @admin_required
 def user_edit(request: HttpRequest, pk: int) -> HttpResponse:
     account = get_object_or_404(User, pk=pk)
-    form = UserForm(request.POST if request.method == "POST" else None, instance=account)
+    form = UserForm(posted(request), instance=account)
     if form.is_valid():
-        try:
+        with refusal_on(form):
             services.update_user(account, **form.cleaned_data)
-        except ValidationError as error:
-            form.add_error(None, error)
-        else:
             messages.success(request, f"Saved {account}.")
             return redirect("home" if account == request.user else "users:list")
     return render(request, "users/edit.html", {"form": form, "account": account})

@@ -7,7 +7,7 @@ from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
 
 from clmsite.console.models import Role
-from clmsite.console.pages import paginate
+from clmsite.console.pages import paginate, refusal_as_message
 from clmsite.console.roles import require_role, reviewer_required, signed_in_user, viewer_required
 from clmsite.patterns import selectors, services
 from clmsite.patterns.forms import DecisionForm
@@ -15,7 +15,6 @@ from clmsite.patterns.models import Action, Status
 from clmsite.patterns.views.shared import (
     LAST_TENANT,
     go_back,
-    refusal_as_message,
     render_section,
     tenant_or_404,
 )

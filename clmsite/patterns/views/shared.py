@@ -1,9 +1,5 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from django.contrib import messages
-from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils.http import url_has_allowed_host_and_scheme
@@ -35,14 +31,6 @@ def render_section(
         "watched_path": watching.watched_path(tenant.slug),
     }
     return render(request, template, context)
-
-
-@contextmanager
-def refusal_as_message(request: HttpRequest) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        messages.error(request, " ".join(error.messages))
 
 
 def next_url(request: HttpRequest) -> str | None:

@@ -6,10 +6,10 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.utils.http import content_disposition_header
 from django.views.decorators.http import require_POST
 
-from clmsite.console.pages import PAGE_SIZE, paginate
+from clmsite.console.pages import PAGE_SIZE, paginate, posted, refusal_as_message
 from clmsite.console.roles import reviewer_required, signed_in_user, viewer_required
 from clmsite.patterns.changes import counted
-from clmsite.patterns.views.shared import refusal_as_message, tenant_or_404
+from clmsite.patterns.views.shared import tenant_or_404
 from clmsite.prompts import csv_file, selectors, services
 from clmsite.prompts.forms import GroupForm, ImportForm, NewSetForm
 from clmsite.prompts.models import EquivalenceSet
@@ -30,7 +30,7 @@ def set_list(request: HttpRequest, tenant: str) -> HttpResponse:
 @reviewer_required
 def create(request: HttpRequest, tenant: str) -> HttpResponse:
     owner = tenant_or_404(tenant)
-    form = NewSetForm(request.POST if request.method == "POST" else None)
+    form = NewSetForm(posted(request))
     if form.is_valid():
         try:
             author = signed_in_user(request).username
@@ -66,7 +66,7 @@ def _page(
 @reviewer_required
 def add(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
     chosen = _set(tenant, name)
-    form = GroupForm(request.POST if request.method == "POST" else None)
+    form = GroupForm(posted(request))
     if form.is_valid():
         try:
             services.add_synonyms(chosen, signed_in_user(request).username, [form.row()])

@@ -7,9 +7,9 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_POST
 
-from clmsite.console.pages import api_base_url, paginate
+from clmsite.console.pages import api_base_url, paginate, posted, refusal_as_message, refusal_on
 from clmsite.console.roles import admin_required, reviewer_required, signed_in_user, viewer_required
-from clmsite.patterns.views.shared import refusal_as_message, tenant_or_404
+from clmsite.patterns.views.shared import tenant_or_404
 from clmsite.prompts import selectors, services, warming
 from clmsite.prompts.forms import DraftForm, NewTemplateForm, PublishForm, VersionForm
 from clmsite.prompts.models import Template, Version
@@ -73,14 +73,12 @@ def detail(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
 @reviewer_required
 def create(request: HttpRequest, tenant: str) -> HttpResponse:
     owner = tenant_or_404(tenant)
-    form = NewTemplateForm(owner, request.POST if request.method == "POST" else None)
+    form = NewTemplateForm(owner, posted(request))
     if form.is_valid():
         name, note = form.cleaned_data["name"], form.cleaned_data["note"]
-        try:
+        with refusal_on(form):
             author = signed_in_user(request).username
             return redirect(services.create_template(owner, author, name, form.draft, note))
-        except ValidationError as error:
-            form.add_error(None, error)
     return _editor(request, form)
 
 
@@ -88,14 +86,11 @@ def create(request: HttpRequest, tenant: str) -> HttpResponse:
 def edit(request: HttpRequest, tenant: str, name: str) -> HttpResponse:
     template = _template(tenant, name)
     base = _version(template, request.GET.get("version") or _newest(template))
-    form = VersionForm(template.tenant, request.POST if request.method == "POST" else None, base)
+    form = VersionForm(template.tenant, posted(request), base)
     if form.is_valid():
-        try:
+        with refusal_on(form):
             author, note = signed_in_user(request).username, form.cleaned_data["note"]
             saved = services.add_version(template, author, form.draft, note)
-        except ValidationError as error:
-            form.add_error(None, error)
-        else:
             if base.number != saved.number - 1:
                 newer = saved.number - 1
                 messages.warning(

@@ -5,7 +5,7 @@ from django.conf import settings
 from django.core.management.base import CommandError
 from django.urls import reverse
 
-from clmsite.console.commands import Report, ReportCommand
+from clmsite.console.commands import Report, ReportCommand, progress_bar
 from clmsite.loadtest import demo, serving
 
 
@@ -25,7 +25,7 @@ class Command(ReportCommand):
     def report(self, **options: Any) -> Report:
         if not 3 <= options["conversations"] <= 10_000:
             raise CommandError("--conversations must be between 3 and 10,000.")
-        with serving.server(options["model"]) as (origin, stays), serving.progress_bar() as bar:
+        with serving.server(options["model"]) as (origin, stays), progress_bar() as bar:
             made = demo.run(origin, options["conversations"], bar)
         slug, samples = made.tenant.slug, made.samples
         hit_rate = sum(s.cached_tokens for s in samples) / sum(s.prompt_tokens for s in samples)

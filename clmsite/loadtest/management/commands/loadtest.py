@@ -1,6 +1,4 @@
 from argparse import ArgumentParser
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,12 +9,14 @@ from django.core.management.base import CommandError
 from django.db import models
 
 from clm_engine.mining.logs import Conversation
-from clmsite.console.commands import Report, ReportCommand
+from clmsite.console.commands import Report, ReportCommand, progress_bar
 from clmsite.dashboard.units import show
 from clmsite.loadtest import probe, report, services, serving
 from clmsite.loadtest.client import Json, Target
 from clmsite.loadtest.models import PLAN, LoadTest
+from clmsite.patterns.sources import read_file
 from clmsite.tenants.models import DEFAULT_SLUG
+from clmsite.tenants.services import named_tenant
 
 
 class Command(ReportCommand):
@@ -58,7 +58,7 @@ class Command(ReportCommand):
         test, path = _plan(options), options["report"]
         if path and not path.parent.is_dir():
             raise CommandError(f"There is no folder {path.parent} for the report.")
-        log = services.read(options["replay"]) if options["replay"] else None
+        log = read_file(options["replay"]).conversations if options["replay"] else None
         try:
             _run(test, remote, log)
         except KeyboardInterrupt:
@@ -71,10 +71,10 @@ class Command(ReportCommand):
 def _run(test: LoadTest, remote: Target | None, log: list[Conversation] | None) -> None:
     if remote:
         test.origin = remote.origin
-        with serving.progress_bar() as progress:
+        with progress_bar() as progress:
             services.run_against(test, remote, log, progress)
     else:
-        with serving.server(test.model) as (test.origin, _), serving.progress_bar() as progress:
+        with serving.server(test.model) as (test.origin, _), progress_bar() as progress:
             services.run_here(test, log, progress)
 
 
@@ -144,8 +144,12 @@ def _probe(files: list[Path], tenant: str, remote: Target | None, model: str) ->
     if len(files) > 2:
         raise CommandError("--probe takes one file or two.")
     bodies = [_body(file) | ({"model": model} if model else {}) for file in files]
-    with _target(tenant, remote, model) as target:
-        found = probe.probe(target, *bodies)
+    if remote:
+        found = probe.probe(remote, *bodies)
+    else:
+        named_tenant(tenant)  # Before a server is started for nothing.
+        with serving.server(model) as (origin, _):
+            found = services.probe_here(origin, tenant, *bodies)
     times = (show(sample.first_token_ms, "ms") for sample in (found.first, found.second))
     return Report(f"{found.verdict}\nFirst token: {', then '.join(times)}.", found.as_json())
 
@@ -157,13 +161,3 @@ def _body(file: Path) -> Json:
         raise CommandError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise CommandError(f"{file} is not UTF-8. Save it as that.") from None
-
-
-@contextmanager
-def _target(tenant: str, remote: Target | None, model: str) -> Iterator[Target]:
-    if remote:
-        yield remote
-        return
-    owner = services.find_tenant(tenant)
-    with serving.server(model) as (origin, _), services.temporary_key(origin, owner) as target:
-        yield target

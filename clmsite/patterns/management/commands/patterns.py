@@ -1,21 +1,18 @@
 import io
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from django.conf import settings
 from django.core.management.base import CommandError
-from rich.console import Console
-from rich.progress import Progress
 
 from clm_engine.mining import replay
-from clmsite.console.commands import Report, VerbCommand
+from clmsite.console.commands import Report, VerbCommand, progress_bar
 from clmsite.patterns import (
-    candidates,
     learning,
     selectors,
     services,
@@ -81,22 +78,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
-@contextmanager
-def _progress(label: str) -> Iterator[Callable[[float], None]]:
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(label, total=1)
-        yield lambda share: bar.update(task, completed=share)
-
-
 def mine_log(file: Path | None, tenant: str, model: str, approve_top: int, **_: object) -> Report:
     owner = named_tenant(tenant)
-    with _progress("Mining") as progress:
+    with progress_bar() as progress:
+        progress("Reading the log", 0.0)
         log = sources.read_file(file) if file else sources.read_requests(owner)
         if not log.conversations:
             raise CommandError(f"The request log of {owner} has no stored replies. Name a FILE.")
-        found = candidates.mine(owner, log, sources.load_tokenizer(model), progress)
-        waiting, new = candidates.queue(owner, AUTHOR, log, found)
+        waiting, new = learning.learn(owner, AUTHOR, log, model, progress)
     best = [pattern for pattern in waiting if not pattern.personal_data][:approve_top]
     lines = [learning.describe(log, len(waiting), new)]
     if best:
@@ -165,13 +154,13 @@ def export_file(file: Path | None, tenant: str, status: str | None, **_: object)
 def evaluate_log(file: Path, tenant: str, model: str, **_: object) -> Report:
     owner = named_tenant(tenant)
     patterns = whitelist.approved_patterns(owner)
-    with _progress("Replaying") as progress:
+    with progress_bar() as progress:
         result = replay.evaluate(
             sources.read_file(file).conversations,
             sources.load_tokenizer(model),
             patterns,
             recent_replies=owner.policy.recent_replies,
-            progress=progress,
+            progress=lambda share: progress("Replaying", share),
         )
     lines = [
         f"{result.tokens_per_pass:.2f} tokens per pass with {counted(len(patterns))}: "
