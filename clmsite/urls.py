@@ -12,6 +12,7 @@ from clmsite.dashboard import views as dashboard
 from clmsite.dashboard.api import DashboardViewSet, ObjectiveViewSet, ReportViewSet
 from clmsite.erasure.api import ErasureViewSet
 from clmsite.experiments.api import ExperimentViewSet
+from clmsite.heads.api import HeadViewSet
 from clmsite.jobs.api import JobViewSet, RunViewSet
 from clmsite.loadtest.api import LoadTestViewSet
 from clmsite.misses.api import MissViewSet
@@ -39,6 +40,7 @@ api.register("experiments", ExperimentViewSet, basename="experiment")
 api.register("loadtests", LoadTestViewSet, basename="loadtest")
 api.register("jobs", JobViewSet, basename="job")
 api.register("runs", RunViewSet, basename="run")
+api.register(r"tenants/(?P<tenant>[-\w]+)/heads", HeadViewSet, basename="head")
 alert_routes.register(api)
 pattern_routes.register(api)
 prompt_routes.register(api)
@@ -59,6 +61,7 @@ urlpatterns = [
     path("workers/", include("clmsite.workers.urls")),
     path("experiments/", include("clmsite.experiments.urls")),
     path("loadtests/", include("clmsite.loadtest.urls")),
+    path("heads/", include("clmsite.heads.urls")),
     path("jobs/", include("clmsite.jobs.urls")),
     path("api/schema/", SpectacularAPIView.as_view(), name="api-schema"),
     path("api/", include((api.urls, "api"))),

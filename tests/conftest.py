@@ -12,12 +12,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # An engine's spinning threads would starve the other process's tests.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-SHARING_SERVERS = ("contexts", "fleet", "history")
+SHARING_SERVERS = ("contexts", "fleet", "heads", "history")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file runs in one process and in order, and so does a folder that has its own servers."""
+    """A file runs in one process and in order, as does a folder with shared servers or models."""
     for item in items:
         folder = item.path.parent.name
         group = folder if folder in SHARING_SERVERS else f"{folder}-{item.path.stem}"

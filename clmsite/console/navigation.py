@@ -31,6 +31,7 @@ NAVIGATION = {
         NavItem("Contexts", "contexts:list", "file-text"),
         NavItem("Patterns", "patterns:home", "quote"),
         NavItem("Templates", "prompts:home", "template"),
+        NavItem("Trained parts", "heads:home", "flame"),
     ],
     "Try": [
         NavItem("Playground", "playground:page", "message-chatbot", Role.REVIEWER),

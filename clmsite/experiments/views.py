@@ -72,7 +72,7 @@ def arm_form(request: HttpRequest, pk: int, name: str | None = None) -> HttpResp
     policy_form = PolicyForm(
         data,
         arm.applied_to(tenant.policy),
-        version=tenant.policy_version,
+        tenant,
         without=services.TENANT_WIDE,
     )
     if form.is_valid() and policy_form.is_valid():

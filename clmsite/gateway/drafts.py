@@ -8,6 +8,7 @@ from clmsite.gateway.messages import plain_text
 from clmsite.gateway.prompting import USUAL_CHARS_PER_TOKEN
 from clmsite.gateway.schema import ChatRequest
 from clmsite.gateway.stages import INLINE_TOKENIZE_CHARS, call, timed
+from clmsite.heads.serving import verifier_name
 from clmsite.layers import similar
 from clmsite.layers.visit import Visit
 from clmsite.monitoring.models import Status
@@ -29,6 +30,7 @@ async def suffix_options(
         similar=await _similar_reply(exchange, chat, messages, model, visit, large),
         recent_replies=visit.policy.recent_replies,
         arm=visit.arm,
+        verifier=verifier_name(exchange.caller.cache_identity, visit.policy.verifier),
     )
 
 

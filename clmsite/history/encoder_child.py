@@ -34,7 +34,7 @@ def _serve(pipe: Connection, name: str) -> None:
     from clm_engine.model.encoder import SentenceEncoder
 
     torch.set_num_threads(1)
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     encoder = SentenceEncoder(name)
     encoder.encode(["The first call is slow."])
     pipe.send_bytes(b"")

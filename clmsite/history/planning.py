@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from django.conf import settings
 
+from clm_engine.context import truncator
 from clm_engine.context.plan import Plan, PlanOptions, reply_room
 from clm_engine.context.planner import EARLY_WINDOW, Planner
 from clm_engine.context.ruler import Ruler
@@ -14,6 +15,7 @@ from clm_engine.context.snapshot import Carry
 from clm_engine.protocol import Shift
 from clm_engine.text.chat_template import Message
 from clm_engine.text.tool_format import Tool
+from clmsite.heads.serving import trained_truncator
 from clmsite.history import summaries
 from clmsite.history.embeddings import embedder
 from clmsite.history.summaries import Conversation
@@ -99,12 +101,14 @@ async def plan(
 
     def finish() -> Planned:
         vectors = encoder.vectors(scope, texts, planner.question) if encoder else None
-        plan = planner.plan(summary, vectors)
+        trained = trained_truncator(conversation.caller, policy, model.info) if texts else None
+        plan = planner.plan(summary, vectors, trained.score if trained else truncator.score)
         shifts = policy.history == "shift" and policy.prefix_cache and bool(plan.dropped)
         scorer = ("bm25" if vectors is None else "encoder") if texts else None
+        report = _report(plan, policy, scorer, approximate=shifts)
         return Planned(
             plan=plan,
-            report=_report(plan, policy, scorer, approximate=shifts),
+            report=report | {"truncator": policy.truncator if trained else 0},
             salt=_own_salt(conversation, plan, planner) if shifts else conversation.salt,
             shift=_shift(conversation, plan, planner) if shifts else None,
             after_reply=partial(after_reply, planner.upcoming_texts() if encoder else []),

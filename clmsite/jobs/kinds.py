@@ -26,12 +26,14 @@ AUTO_LEARN = "auto-learn"
 MINE_UPLOAD = "mine-upload"
 WARM_UP = "warm-up"
 LOAD_TEST = "load-test"
+TRAIN = "train"
 
 KINDS = {
     AUTO_LEARN: JobKind(
         title="Auto-learn",
         description="Mines each tenant's request log, queues new phrases for review and proposes "
-        "retiring unused patterns. It also runs when a pattern keeps missing.",
+        "retiring unused patterns. It also runs when a pattern keeps missing, and retrains an "
+        "active suffix head.",
         function="clmsite.patterns.learning.auto_learn",
         results_route="patterns:list",
         results_label="Open the review queue",
@@ -43,6 +45,13 @@ KINDS = {
         function="clmsite.patterns.learning.mine_upload",
         results_route="patterns:list",
         results_label="Open the review queue",
+    ),
+    TRAIN: JobKind(
+        title="Training",
+        description="Trains a part on a log. It goes live only when someone activates it.",
+        function="clmsite.heads.training.run_job",
+        results_route="heads:list",
+        results_label="Open the trained parts",
     ),
     WARM_UP: JobKind(
         title="Warm-up",

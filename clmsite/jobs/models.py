@@ -73,6 +73,7 @@ class Run(models.Model):
     # Started by something that the traffic showed, not by a person or the schedule.
     automatic = models.BooleanField(default=False)
     upload = models.CharField(max_length=64, blank=True)  # Its name in the uploads folder.
+    options = models.JSONField(default=dict, blank=True)
 
     state = models.CharField(max_length=16, choices=State, default=State.QUEUED, db_index=True)
     progress = models.FloatField(default=0.0, help_text="From 0 to 1.")

@@ -46,10 +46,14 @@ def update_schedule(schedule: Schedule, **settings: Any) -> Schedule:
 
 
 @transaction.atomic
-def enqueue(kind: str, tenant: Tenant, reason: str, *, automatic: bool = False) -> Run:
+def enqueue(
+    kind: str, tenant: Tenant, reason: str, *, automatic: bool = False, **options: Any
+) -> Run:
     """A run that is already waiting to do the same is returned instead."""
-    waiting = tenant.runs.filter(kind=kind, state=State.QUEUED).first()
-    return waiting or tenant.runs.create(kind=kind, reason=reason, automatic=automatic)
+    for run in tenant.runs.filter(kind=kind, state=State.QUEUED, upload=""):
+        if run.options == options:
+            return run
+    return tenant.runs.create(kind=kind, reason=reason, automatic=automatic, options=options)
 
 
 def enqueue_for_all(kind: str, reason: str) -> list[Run]:
@@ -62,13 +66,16 @@ def enqueue_upload(
     reason: str,
     content: "UploadedFile[bytes]",
     attach: Callable[[Run], None] = lambda _: None,
+    **options: Any,
 ) -> Run:
     """The file is kept until its run ends. `attach` stores what else it needs before it starts."""
     if (content.size or 0) > MAX_UPLOAD_BYTES:
         raise ValidationError(f"An upload has at most {MAX_UPLOAD_BYTES >> 20:,} MiB.")
     if Run.objects.filter(state=State.QUEUED).exclude(upload="").count() >= MAX_WAITING_UPLOADS:
         raise ValidationError(f"{MAX_WAITING_UPLOADS} uploads are waiting. Try again later.")
-    run = Run(kind=kind, tenant=tenant, reason=reason, upload=secrets.token_hex(16))
+    run = Run(
+        kind=kind, tenant=tenant, reason=reason, upload=secrets.token_hex(16), options=options
+    )
     try:
         run.upload_path.parent.mkdir(mode=0o700, exist_ok=True)
         with run.upload_path.open("wb") as copy:

@@ -26,6 +26,7 @@ from clmsite.loadtest.results import summarise
 from clmsite.patterns.sources import read_file
 from clmsite.tenants import services as tenants
 from clmsite.tenants.models import LOAD_TEST_SLUG, Tenant
+from clmsite.tenants.policy import TRAINED_KNOBS
 
 KEY_NAME = "CLM's own traffic (temporary)"
 
@@ -66,6 +67,7 @@ def run_here(test: LoadTest, log: Sequence[Conversation] | None, progress: Progr
     """In a tenant of its own, so that no real tenant's charts, alerts or phrases take it in."""
     knob, policy = f"cache_ttl_{test.priority}", tenants.named_tenant(test.policy_of).policy
     changes = {"priority": test.priority, knob: test.ttl or getattr(policy, knob)}
+    changes |= dict.fromkeys(TRAINED_KNOBS.values(), 0)  # They never leave their tenant.
     with _alone():
         tenant = tenants.update_tenant(_own_tenant(), policy=policy.model_copy(update=changes))
         with temporary_key(test.origin, tenant) as target:

@@ -3,26 +3,38 @@
 from collections.abc import Callable, Sequence
 
 from django.core.exceptions import ValidationError
-from tokenizers import Tokenizer
 
 from clm_engine.mining import miner
 from clm_engine.mining.naming import suggest_id
+from clmsite.heads import assisting
 from clmsite.patterns import whitelist
 from clmsite.patterns.changes import Author, commit, counted, overwrite, writing
-from clmsite.patterns.models import FIGURES, Action, Example, Pattern, Status
-from clmsite.patterns.sources import Log
+from clmsite.patterns.models import FIGURES, LEARNED, Action, Example, Pattern, Status
+from clmsite.patterns.sources import Log, load_tokenizer
 from clmsite.tenants.models import Tenant
 
 
 def mine(
-    tenant: Tenant, log: Log, tokenizer: Tokenizer, progress: Callable[[float], None]
+    tenant: Tenant, log: Log, model: str, progress: Callable[[float], None]
 ) -> list[miner.Candidate]:
     """What the log has beyond the whitelist, without any wording of a rejected pattern."""
     rejected = tenant.patterns.filter(status=Status.REJECTED).values("pk")
     wordings = Pattern.history.filter(id__in=rejected).values_list("text", "variants")
     excluded = sorted({wording for text, variants in wordings for wording in (text, *variants)})
     approved = whitelist.approved_patterns(tenant)
-    return miner.mine(log.conversations, tokenizer, approved, excluded, progress=progress)
+    counting = 0.5 if tenant.policy.suffix_head else 1
+    found = miner.mine(
+        log.conversations,
+        load_tokenizer(model),
+        approved,
+        excluded,
+        progress=lambda share: progress(counting * share),
+    )
+    known = [*approved, *(candidate.as_pattern() for candidate in found)]
+    found += assisting.proposals(
+        tenant, model, log, known, excluded, lambda share: progress(0.5 + share / 2)
+    )
+    return assisting.with_predictions(tenant, model, log, found)
 
 
 def queue(
@@ -50,6 +62,8 @@ def queue(
             pattern.benefit = round(candidate.passes_saved * 1000 / replies, 2)
             pattern.occurrences = candidate.occurrences
             pattern.conversations = candidate.conversations
+            pattern.predicted_benefit = candidate.predicted_benefit
+            pattern.by_head = candidate.by_head
             waiting[pattern.slug] = pattern
             for example in its_examples:
                 example.pattern = pattern
@@ -83,7 +97,7 @@ def _new_pattern(tenant: Tenant, candidate: miner.Candidate, taken: set[str], lo
 def _save(tenant: Tenant, author: Author, patterns: list[Pattern]) -> int:
     new = [one for one in patterns if one.pk is None or one.status == Status.RETIRED]
     # Figures are no decision: they must not make a reviewer's open page out of date.
-    overwrite([one for one in patterns if one.pk], FIGURES)
+    overwrite([one for one in patterns if one.pk], (*FIGURES, *LEARNED))
     for pattern in new:
         pattern.status = Status.CANDIDATE
     if new:

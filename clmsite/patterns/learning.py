@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from clm_engine.mining.miner import Limits
 from clmsite.console.models import User
+from clmsite.heads import training
 from clmsite.jobs import services as jobs
 from clmsite.jobs.execution import Progress
 from clmsite.jobs.kinds import AUTO_LEARN, MINE_UPLOAD
@@ -53,7 +54,7 @@ def auto_learn(run: Run, progress: Progress) -> str:
         summary = "Nothing to mine: the tenant stores no message text."
     if unused := propose_retirements(run.tenant):
         summary += f" Proposed retiring {counted(unused, 'unused pattern')}."
-    return summary
+    return summary + training.refresh(run.tenant, AUTHOR)
 
 
 def learn(
@@ -65,7 +66,7 @@ def learn(
         progress("Finding phrases", 0.1 + 0.8 * share)
 
     report(0)
-    found = candidates.mine(tenant, log, sources.load_tokenizer(model), report)
+    found = candidates.mine(tenant, log, model, report)
     progress("Queueing candidates", 0.9)
     return candidates.queue(tenant, author, log, found)
 

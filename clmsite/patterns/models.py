@@ -28,6 +28,7 @@ ENGINE_FIELDS = ("text", "variants", "mode", "min_confidence", "freshness_ttl")
 EDITABLE = ("slug", "meaning", "owner", "max_variants", *ENGINE_FIELDS)
 FIGURES = ("benefit", "occurrences", "conversations")
 """From the log in which the pattern was last found."""
+LEARNED = ("predicted_benefit", "by_head")
 
 _NO_NUL = ProhibitNullCharactersValidator()
 
@@ -144,6 +145,12 @@ class Pattern(models.Model):
     occurrences = models.PositiveIntegerField(default=0, validators=[MaxValueValidator(2**31 - 1)])
     conversations = models.PositiveIntegerField(
         default=0, validators=[MaxValueValidator(2**31 - 1)]
+    )
+    predicted_benefit = models.FloatField(
+        null=True, editable=False, help_text="The benefit, by the cache-friendliness head."
+    )
+    by_head = models.BooleanField(
+        default=False, editable=False, help_text="The suffix head proposed it from a few sightings."
     )
     personal_data = models.JSONField(default=list, editable=False)
     from_request_log = models.BooleanField(default=False, editable=False)

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from django.db.models import Count, Q, QuerySet, Sum
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from clmsite.console.models import User
@@ -25,6 +26,10 @@ def visible_patterns(tenant: Tenant, user: User) -> QuerySet[Pattern]:
 
 def with_status(tenant: Tenant, status: str | None) -> QuerySet[Pattern]:
     return tenant.patterns.filter(status=status) if status else tenant.patterns.all()
+
+
+def by_prediction(patterns: QuerySet[Pattern]) -> QuerySet[Pattern]:
+    return patterns.order_by(Coalesce("predicted_benefit", "benefit").desc(), "id")
 
 
 def search(patterns: QuerySet[Pattern], query: str) -> QuerySet[Pattern]:

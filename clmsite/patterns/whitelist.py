@@ -1,5 +1,6 @@
 """Versions of a tenant's whitelist: publishing, comparing, and handing them to the workers."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -39,7 +40,8 @@ def rows_of(version: Version | None) -> list[Row]:
 
 
 def _load(row_ids: list[int]) -> list[Row]:
-    rows = Pattern.history.filter(history_id__in=row_ids).only("id", "slug", *ENGINE_FIELDS)
+    rows = Pattern.history.filter(history_id__in=row_ids)
+    rows = rows.only("id", "slug", "predicted_benefit", *ENGINE_FIELDS)
     by_id = {row.history_id: row for row in rows.order_by()}
     return [by_id[row_id] for row_id in row_ids]
 
@@ -52,6 +54,7 @@ def for_engine(rows: list[Row]) -> tuple[protocol.Pattern, ...]:
             mode=row.mode,
             min_confidence=row.min_confidence,
             freshness_ttl=row.freshness_ttl,
+            heat=1 + math.log2(1 + (row.predicted_benefit or 0)),
         )
         for row in rows
     )

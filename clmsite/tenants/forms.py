@@ -5,9 +5,10 @@ from django import forms
 from django.utils.translation import gettext
 from pydantic.fields import FieldInfo
 
+from clmsite.heads.selectors import version_choices
 from clmsite.tenants.knobs import grouped
 from clmsite.tenants.models import ApiKey, Tenant
-from clmsite.tenants.policy import Policy
+from clmsite.tenants.policy import TRAINED_KNOBS, Policy
 from clmsite.tenants.selectors import SETTINGS
 
 
@@ -33,11 +34,11 @@ class PolicyForm(forms.Form):
     prefix = "policy"
 
     def __init__(
-        self, data: Any, policy: Policy, *, version: int = 0, without: Collection[str] = ()
+        self, data: Any, policy: Policy, tenant: Tenant | None = None, without: Collection[str] = ()
     ) -> None:
-        """`version` is the tenant's. A page that was made from another one is refused."""
+        """A page that was made from another version of the tenant's policy is refused."""
         super().__init__(data, initial=policy.model_dump())
-        self._version = version
+        self._version = version = tenant.policy_version if tenant else 0
         self.fields["version"] = forms.IntegerField(
             required=False, initial=version, widget=forms.HiddenInput
         )
@@ -47,6 +48,16 @@ class PolicyForm(forms.Form):
             self.fields[name] = field = _form_field(knob)
             # A page from before an upgrade lacks the newer knobs, which keep their values.
             field.required = field.required and (data is None or self.add_prefix(name) in data)
+        for kind, name in TRAINED_KNOBS.items():
+            number = self.fields.pop(name, None)
+            if tenant and number and (versions := version_choices(tenant, kind)):
+                self.fields[name] = forms.TypedChoiceField(
+                    choices=[(0, gettext("Untrained")), *versions],
+                    coerce=int,
+                    required=False,
+                    label=number.label,
+                    help_text=number.help_text,
+                )
 
     def clean(self) -> None:
         if self.cleaned_data.pop("version", None) not in (None, self._version):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from django.utils.translation import gettext, gettext_noop
 
-from clmsite.tenants.policy import Policy
+from clmsite.tenants.policy import TRAINED_KNOBS, Policy
 
 GROUPS = {
     gettext_noop("Prefix cache"): (
@@ -21,6 +21,7 @@ GROUPS = {
         *("history", "recall_share", "recall_tokens", "min_relevance", "drop_early", "summaries"),
         *("session_hours", "retrieval_tokens"),
     ),
+    gettext_noop("Trained parts"): tuple(TRAINED_KNOBS.values()),
     gettext_noop("Scheduling"): ("priority",),
 }
 

@@ -5,6 +5,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from clm_engine.context.plan import HistoryMode
 from clm_engine.protocol import Priority, SuffixMode
 
+TRAINED_KNOBS = {
+    "suffix": "suffix_head",
+    "friendliness": "friendliness_head",
+    "truncator": "truncator",
+    "verifier": "verifier",
+}
+"""By kind of trained part. Each holds a version of the tenant's, or 0 for the untrained default."""
+MAX_VERSION = 2**31 - 1
+
 
 class Policy(BaseModel):
     """A new field needs a default, so that stored policies stay valid.
@@ -160,4 +169,32 @@ class Policy(BaseModel):
         title="Hours to keep a session",
         description="From its last turn, and no longer than text is kept. Sessions need stored "
         "message text.",
+    )
+    suffix_head: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_VERSION,
+        title="Suffix head",
+        description="Proposes phrases that have been seen too seldom for counting.",
+    )
+    friendliness_head: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_VERSION,
+        title="Cache-friendliness head",
+        description="Predicts what a phrase saves, to order the review queue and seed its heat.",
+    )
+    truncator: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_VERSION,
+        title="Truncator",
+        description="Chooses the earlier turns to recall.",
+    )
+    verifier: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_VERSION,
+        title="Verifier",
+        description="Decides whether a phrase may be spliced.",
     )

@@ -9,6 +9,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from clmsite.contexts.ledger import purge_tenant
+from clmsite.heads.selectors import check_versions
 from clmsite.layers.hub import invalidate
 from clmsite.monitoring import retention
 from clmsite.tenants.access import forget_callers
@@ -38,6 +39,7 @@ def create_tenant(slug: str, *, policy: Policy | None = None, **settings: Any) -
     tenant = Tenant(slug=slug, policy_data=(policy or Policy()).model_dump(), **settings)
     tenant.full_clean()
     tenant.save()
+    check_versions(tenant, tenant.policy_data)
     return tenant
 
 
@@ -53,6 +55,7 @@ def _save_changes(tenant: Tenant, policy: Policy | None, settings: dict[str, Any
     tenant = Tenant.objects.select_for_update().get(pk=tenant.pk)
     changes = {name: value for name, value in settings.items() if getattr(tenant, name) != value}
     if policy is not None and policy != tenant.policy:
+        check_versions(tenant, dict(set(policy) - set(tenant.policy)))
         changes |= {"policy_data": policy.model_dump(), "policy_version": tenant.policy_version + 1}
     if not changes:
         return tenant

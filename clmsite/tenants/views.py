@@ -7,7 +7,7 @@ from django.utils.translation import gettext
 from django.views.decorators.http import require_POST
 
 from clmsite.console.models import Role
-from clmsite.console.pages import api_base_url, paginate, posted, refusal_as_message
+from clmsite.console.pages import api_base_url, paginate, posted, refusal_as_message, refusal_on
 from clmsite.console.roles import admin_required, require_role, viewer_required
 from clmsite.tenants import selectors, services
 from clmsite.tenants.forms import KeyForm, PolicyForm, TenantForm
@@ -41,11 +41,12 @@ def tenant_detail(request: HttpRequest, slug: str) -> HttpResponse:
         require_role(request.user, Role.ADMIN)
     # A form writes to its instance as it validates; `tenant` stays what is stored.
     form = TenantForm(data, instance=copy(tenant))
-    policy_form = PolicyForm(data, tenant.policy, version=tenant.policy_version)
+    policy_form = PolicyForm(data, tenant.policy, tenant)
     if form.is_valid() and policy_form.is_valid():
-        services.update_tenant(tenant, policy=policy_form.policy, **form.cleaned_data)
-        messages.success(request, f"Saved {tenant}.")
-        return redirect(tenant)
+        with refusal_on(form):
+            services.update_tenant(tenant, policy=policy_form.policy, **form.cleaned_data)
+            messages.success(request, f"Saved {tenant}.")
+            return redirect(tenant)
     context = {
         "tenant": tenant,
         "form": form,

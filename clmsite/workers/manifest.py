@@ -12,6 +12,7 @@ from clmsite.workers import registry
 
 PARTS = [
     "clmsite.contexts.snapshot.current_manifest",
+    "clmsite.heads.serving.current_manifest",
     "clmsite.patterns.whitelist.current_manifest",
     "clmsite.tenants.selectors.weights_manifest",
     "clmsite.prompts.warming.current_manifest",  # Last, as its holds promise nothing.

@@ -59,6 +59,7 @@ class Engine:
             window=min(config.window or 2**62, backend.spec.max_positions, pages * PAGE_TOKENS),
             vocab_size=backend.spec.vocab_size,
             pool_tokens=pages * PAGE_TOKENS,
+            identity=self._model.identity,
         )
         self.info = with_tiers(info, store)
         self._cache = KVCache(pages, config.model)
@@ -121,6 +122,7 @@ class Engine:
 
     def apply_manifest(self, manifest: Manifest) -> None:
         self._speculator.set_whitelists(manifest.whitelists)
+        self._speculator.set_verifiers(manifest.verifiers)
         self._cache.tree.evictor.set_weights(manifest.weights)
         self._tiering.apply(manifest, [reply for own in self._replies.values() for reply in own])
 

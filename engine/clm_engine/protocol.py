@@ -68,6 +68,8 @@ class SuffixOptions:
     """Also draft from, and add to, the recent replies of this tenant and salt."""
     arm: str = ""
     """An experiment's arm has its own whitelist, and learns on its own which drafts pay."""
+    verifier: str = ""
+    """A trained one's name in the manifest. Splices are otherwise gated by the default."""
 
 
 def whitelist_name(tenant: str, arm: str = "") -> str:
@@ -234,6 +236,18 @@ class Output:
     finish: Finish | None = None
 
 
+@dataclass(frozen=True)
+class ModelIdentity:
+    """Digests of a model's files, to which trained parts are tied."""
+
+    name: str
+    weights: str
+    tokenizer: str
+
+    def matches(self, other: "ModelIdentity | None") -> bool:
+        return bool(other and (self.weights, self.tokenizer) == (other.weights, other.tokenizer))
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
     model: str
@@ -253,6 +267,7 @@ class EngineInfo:
     """How many tokens can be promised to holds, each rounded up to whole pages."""
     pin_tokens: int = 0
     """How many of those can be pinned."""
+    identity: ModelIdentity | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -310,6 +325,8 @@ class Pattern:
     min_confidence: float = 0.85
     freshness_ttl: float = 3600.0
     """Seconds."""
+    heat: float = 1.0
+    """The uses that a new entry of its stored KV starts with."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -358,6 +375,12 @@ class WarmUp:
 
 
 @dataclass(frozen=True, kw_only=True)
+class VerifierWeights:
+    model: ModelIdentity
+    artifact: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """What a worker must know that outlives a request."""
 
@@ -368,3 +391,5 @@ class Manifest:
     warm_ups: tuple[WarmUp, ...] = ()
     weights: dict[str, float] = field(default_factory=dict)
     """By tenant, its claim on the pool beside the others'. The default is 1."""
+    verifiers: dict[str, VerifierWeights] = field(default_factory=dict)
+    """By a name that is never given to other weights."""

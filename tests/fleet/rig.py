@@ -42,7 +42,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def save_tiny_model(folder, width=64):
+def save_tiny_model(folder, width=64, layers=2):
     """Random weights behind SmolLM2's tokenizer and chat template."""
     folder.mkdir()
     source = resolve_model(MODEL)
@@ -50,13 +50,15 @@ def save_tiny_model(folder, width=64):
         shutil.copy(source / name, folder)
     config = json.loads((source / "config.json").read_text()) | {
         **dict.fromkeys(("hidden_size", "intermediate_size"), width),
-        **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_hidden_layers"), 2),
+        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2),
+        "num_hidden_layers": layers,
+        "torch_dtype": "float32",
     }
     (folder / "config.json").write_text(json.dumps(config))
     rng = np.random.default_rng(0)
     shapes = {"embed_tokens": (config["vocab_size"], width)}
     norms = ["norm"]
-    for layer in ("layers.0", "layers.1"):
+    for layer in (f"layers.{number}" for number in range(layers)):
         products = [f"self_attn.{x}" for x in "qkvo"] + [f"mlp.{x}" for x in ("gate", "up", "down")]
         shapes |= {f"{layer}.{name}_proj": (width, width) for name in products}
         norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]

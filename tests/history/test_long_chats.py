@@ -1,3 +1,4 @@
+import json
 import time
 from itertools import pairwise
 
@@ -5,6 +6,7 @@ import psutil
 import pytest
 
 from tests.chats import SYSTEM, assistant, small_talk, tool_step, user
+from tests.heads.samples import quizzes
 from tests.serving import eventually
 
 FACT = [user("My dog is called Biscuit."), assistant("What a sweet name.")]
@@ -74,6 +76,23 @@ def test_the_encoder_recalls_a_fact_that_shares_no_word_with_the_question(send, 
     page = eventually(lambda: (got := console.get(f"/requests/{reply['id']}/")).is_success and got)
     for words in ("Context plan", "Recalled for this question", "User: My dog is called Biscuit."):
         assert words in page.text
+
+
+def test_a_truncator_trained_by_a_job_chooses_what_is_recalled(send, console, new_tenant):
+    def history():
+        return send(messages, key, {"max_tokens": 1}).json()["clm"]["history"]
+
+    (tenant, key), messages = new_tenant(), [SYSTEM, *FACT, *small_talk(20), FACT[0]]
+    heads, quiz = f"/api/tenants/{tenant}/heads", "\n".join(map(json.dumps, quizzes(5)))
+    run = console.post(f"{heads}/train/", data={"part": "truncator"}, files={"log": quiz}).json()
+    eventually(lambda: console.get(f"/api/runs/{run['id']}/").json()["finished"], 600)
+    assert history()["truncator"] == 0
+    console.post(f"{heads}/activate/", json={"kind": "truncator", "version": 1}).raise_for_status()
+    trained = history()
+    assert trained["truncator"] == 1
+    assert 2 in trained["recalled"]  # It has learned to take the turn after the match.
+    console.post(f"{heads}/rollback/", json={"kind": "truncator"}).raise_for_status()
+    assert history()["truncator"] == 0
 
 
 def test_the_page_draws_nothing_of_a_cold_chat_as_cached(send, console):

@@ -5,6 +5,7 @@ from rest_framework import serializers
 from clmsite.console.api import refuse_unknown_fields
 from clmsite.patterns.models import (
     FIGURES,
+    LEARNED,
     MAX_VARIANTS,
     Change,
     DailyUsage,
@@ -36,7 +37,7 @@ class PatternSerializer(serializers.ModelSerializer[Pattern]):
         fields = [
             *("id", "text", "variants", "meaning", "owner", "max_variants"),
             *("mode", "min_confidence", "freshness_ttl", "status", "retirement_proposed"),
-            *(*FIGURES, "personal_data", "revision", "changed_by", "changed"),
+            *(*FIGURES, *LEARNED, "personal_data", "revision", "changed_by", "changed"),
         ]
         read_only_fields = ["status", *FIGURES]
         extra_kwargs = {"text": {"trim_whitespace": False}}

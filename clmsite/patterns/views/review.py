@@ -60,6 +60,8 @@ def pattern_list(request: HttpRequest, tenant: str) -> HttpResponse:
     patterns = selectors.search(patterns, request.GET.get("q", ""))
     if flagged := request.GET.get("flagged"):
         patterns = selectors.flagged(patterns, flagged == "yes")
+    if predicted := tab == Status.CANDIDATE and owner.policy.friendliness_head:
+        patterns = selectors.by_prediction(patterns)
     page = paginate(request, selectors.with_usage(patterns) if tab == Status.APPROVED else patterns)
     examples = selectors.excerpts(owner, page) if tab == Status.CANDIDATE else {}
     return render_section(
@@ -68,6 +70,7 @@ def pattern_list(request: HttpRequest, tenant: str) -> HttpResponse:
         "patterns/list.html",
         tab,
         page=page,
+        predicted=predicted,
         rows=[(pattern, examples.get(pattern.pk)) for pattern in page],
         decisions=OFFERED[tab] if user.is_reviewer else [],
         shortcuts=[(decision, KEYS[decision]) for decision in OFFERED[tab]],

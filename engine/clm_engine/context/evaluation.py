@@ -12,6 +12,8 @@ from clm_engine.context.passages import gist, passages_of
 
 MAX_FILE_BYTES = 256 << 20
 
+Embed = Callable[[Sequence[str]], truncator.Vectors]
+
 
 class EvaluationError(ValueError):
     """The file cannot be used. The message is meant for the user."""
@@ -60,38 +62,53 @@ def read_chats(path: Path) -> list[LabelledChat]:
     return chats
 
 
+class Quiz:
+    """A conversation's passages, and those of its questions that have evidence."""
+
+    def __init__(
+        self, chat: LabelledChat, count: Callable[[str], int], embed: Embed | None
+    ) -> None:
+        said = [{"role": "user", "name": t.speaker or "", "content": t.text} for t in chat.turns]
+        passages = passages_of(said, range(len(said)), "evaluation")
+        self._passages = passages.items
+        self._questions = [question for question in chat.questions if question.evidence]
+        self._asked = [gist(question.question) for question in self._questions]
+        self._sizes = [count(passage.quote) for passage in passages.items]
+        self.tokens = sum(self._sizes)
+        self._pieces: dict[str, set[int]] = {}
+        for position, owner in enumerate(passages.messages):
+            self._pieces.setdefault(str(chat.turns[owner].id), set()).add(position)
+        texts = [*(each.text for each in passages.items), *self._asked]
+        self._vectors = embed(texts) if embed and self._asked else None
+
+    def questions(self) -> Iterator[tuple[truncator.Features, list[set[int]]]]:
+        """Each one's features, and the passages of each of its evidence turns."""
+        total, vectors = len(self._passages), self._vectors
+        for number, question in enumerate(self._questions):
+            rows = None if vectors is None else vectors[[*range(total), total + number]]
+            turns = [self._pieces.get(str(turn), set()) for turn in question.evidence]
+            yield truncator.features(self._asked[number], self._passages, rows), turns
+
+    def outcomes(self, budget: int, score: truncator.Scorer = truncator.score) -> Iterator[Outcome]:
+        """An evidence turn counts only if all of it is kept."""
+        sizes = self._sizes
+        recent = _most_recent(sizes, budget)
+        for found, turns in self.questions():
+            kept = set(truncator.select(score(found), sizes.__getitem__, budget))
+            share = sum(sizes[position] for position in kept) / self.tokens
+            yield Outcome(_recall(turns, kept), _recall(turns, recent), share)
+
+
 def evaluate(
-    chat: LabelledChat,
-    keep: float,
-    count: Callable[[str], int],
-    embed: Callable[[Sequence[str]], truncator.Vectors] | None,
+    chat: LabelledChat, keep: float, count: Callable[[str], int], embed: Embed | None
 ) -> Iterator[Outcome]:
-    """An evidence turn counts only if all of it is kept. Questions without evidence are skipped."""
-    messages = [{"role": "user", "name": t.speaker or "", "content": t.text} for t in chat.turns]
-    passages = passages_of(messages, range(len(messages)), "evaluation")
-    questions = [question for question in chat.questions if question.evidence]
-    if not questions:
-        return
-    sizes = [count(passage.quote) for passage in passages.items]
-    budget, total = int(keep * sum(sizes)), len(sizes)
-    pieces: dict[str, set[int]] = {}
-    for position, owner in enumerate(passages.messages):
-        pieces.setdefault(str(chat.turns[owner].id), set()).add(position)
+    """Of the default truncator, when it may keep this share of the tokens."""
+    quiz = Quiz(chat, count, embed)
+    return quiz.outcomes(int(keep * quiz.tokens))
 
-    def recall(question: Question, kept: set[int]) -> float:
-        return fmean(
-            str(turn) in pieces and pieces[str(turn)] <= kept for turn in question.evidence
-        )
 
-    asked = [gist(question.question) for question in questions]
-    vectors = embed([*(each.text for each in passages.items), *asked]) if embed else None
-    recent = _most_recent(sizes, budget)
-    for number, question in enumerate(questions):
-        rows = None if vectors is None else vectors[[*range(total), total + number]]
-        scores = truncator.score(truncator.features(asked[number], passages.items, rows))
-        kept = set(truncator.select(scores, sizes.__getitem__, budget))
-        share = sum(sizes[position] for position in kept) / sum(sizes)
-        yield Outcome(recall(question, kept), recall(question, recent), share)
+def _recall(turns: list[set[int]], kept: set[int]) -> float:
+    return fmean(bool(turn) and turn <= kept for turn in turns)
 
 
 def _most_recent(sizes: list[int], budget: int) -> set[int]:

@@ -86,12 +86,17 @@ class Planner:
         upcoming = passages_of(self.messages, kept, self._carry.passage_scope)
         return [each.text for each in upcoming.items]
 
-    def plan(self, summary: str = "", vectors: truncator.Vectors | None = None) -> Plan:
+    def plan(
+        self,
+        summary: str = "",
+        vectors: truncator.Vectors | None = None,
+        score: truncator.Scorer = truncator.score,
+    ) -> Plan:
         """`vectors` has a row for each of `passages`, then one for `question`."""
         scores = None
         if self.passages.items:
             found = truncator.features(self.question, self.passages.items, vectors)
-            scores = truncator.score(found)
+            scores = score(found)
             if early := self._early_plan(scores):
                 return early
         free, cuts = self._free, self.cuts

@@ -35,6 +35,9 @@ class Features:
     """Has a number, which a reply cannot guess."""
 
 
+Scorer = Callable[[Features], Scores]
+
+
 def features(question: str, passages: Sequence[Passage], vectors: Vectors | None) -> Features:
     """`vectors` has a row for each passage and then one for the question."""
     asked = lexical.terms(question)

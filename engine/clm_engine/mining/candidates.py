@@ -41,6 +41,10 @@ class Candidate:
     examples: tuple[Example, ...]
     personal_data: tuple[str, ...]
     """Those of `personal_data.KINDS` that the fixed text seems to contain."""
+    by_head: bool = False
+    """The suffix head proposed it, from too few sightings for counting."""
+    predicted_benefit: float | None = None
+    """The cache-friendliness head's guess at the passes that it saves in 1,000 replies."""
 
     def as_pattern(self) -> Pattern:
         return Pattern(id=self.id, texts=(self.text, *self.variants))

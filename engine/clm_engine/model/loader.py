@@ -11,7 +11,8 @@ from clm_engine.errors import ModelError
 from clm_engine.model.checkpoint import Checkpoint
 from clm_engine.model.config import decoder_spec, end_tokens, read_config
 from clm_engine.model.files import resolve_model, weight_files
-from clm_engine.protocol import EngineConfig
+from clm_engine.model.identity import identify
+from clm_engine.protocol import EngineConfig, ModelIdentity
 from clm_kernels.backend import Backend
 from clm_kernels.select import KERNEL_CHOICES, create_backend
 
@@ -26,12 +27,13 @@ class Model:
     """For the splice verifier. Without it, nothing is spliced."""
     weight_files: tuple[Path, ...] = ()
     """Their content tells this model's stored KV from another's."""
+    identity: ModelIdentity | None = None
 
 
 def load_model(config: EngineConfig) -> Model:
     if config.kernels not in KERNEL_CHOICES:
         raise ModelError(f"Unknown kernels {config.kernels!r}: use {', '.join(KERNEL_CHOICES)}.")
-    device = _device(config.device)
+    device = find_device(config.device)
     folder = resolve_model(config.model)
     model_config = read_config(folder)
     spec = decoder_spec(model_config, config.window)
@@ -47,10 +49,11 @@ def load_model(config: EngineConfig) -> Model:
         tokenizer=tokenizer,
         embedding=checkpoint.mapped_embedding(),
         weight_files=tuple(weight_files(folder)),
+        identity=identify(config.model),
     )
 
 
-def _device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]

@@ -7,7 +7,7 @@ from functools import partial
 from clm_engine.cache.kv_cache import KVCache
 from clm_engine.grammar.constraint import Constraint
 from clm_engine.model.loader import Model
-from clm_engine.protocol import PatternTally, Purge, Whitelist
+from clm_engine.protocol import PatternTally, Purge, VerifierWeights, Whitelist
 from clm_engine.reply import Reply
 from clm_engine.suffix.budget import DraftBudget, measure_cost
 from clm_engine.suffix.drafter import Draft, Drafter, DraftSession
@@ -36,6 +36,7 @@ class _Progress:
 class Speculator:
     def __init__(self, model: Model, cache: KVCache, window: int) -> None:
         self._cache = cache
+        self._identity = model.identity
         self._progress: dict[Reply, _Progress] = {}
         self._drafter: Drafter | None = None
         self._splicer: Splicer | None = None
@@ -64,6 +65,14 @@ class Speculator:
             self._drafter.recent.forget(partial(covers, purge))
         if self._splicer:
             self._splicer.forget(partial(covers, purge))
+
+    def set_verifiers(self, verifiers: Mapping[str, VerifierWeights]) -> None:
+        """Those for another model are another worker's."""
+        if self._splicer:
+            own = {
+                name: one for name, one in verifiers.items() if one.model.matches(self._identity)
+            }
+            self._splicer.set_verifiers({name: one.artifact for name, one in own.items()})
 
     def draft(self, token_counts: Mapping[Reply, int]) -> dict[Reply, list[int]]:
         """Tokens for the pass to check after each decoding reply's newest one."""

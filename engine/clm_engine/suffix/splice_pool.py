@@ -17,8 +17,8 @@ class Entry:
     """Of all the tokens but the last."""
     position: int
     """Where the first token lay."""
-    context: Tensor
-    """The verifier's vector for the text before the phrase."""
+    context: list[int]
+    """The tokens before the phrase, for the verifier."""
     stored_at: float
 
 
@@ -49,11 +49,12 @@ class SplicePool:
             self._uses[key].record(now)
         return self._entries.get(key)
 
-    def put(self, key: Hashable, entry: Entry) -> None:
-        """A refreshed entry keeps its heat."""
+    def put(self, key: Hashable, entry: Entry, heat: float = 1.0) -> None:
+        """A new entry ranks as used `heat` times. A refreshed one keeps its own heat."""
         if entry.kv.nbytes > self._capacity:
             return
-        use = self._uses.get(key) or _Use(entry.stored_at)
+        before_last = entry.stored_at if heat >= 2 else -math.inf
+        use = self._uses.get(key) or _Use(entry.stored_at, before_last, heat)
         if key in self._entries:
             self._remove(key)
         while self.used_bytes + entry.kv.nbytes > self._capacity:

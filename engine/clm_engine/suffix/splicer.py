@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ from clm_engine.sampler import Row, Sample, sample
 from clm_engine.suffix.budget import PassCost
 from clm_engine.suffix.drafter import PhraseAhead
 from clm_engine.suffix.splice_pool import Entry, SplicePool
-from clm_engine.suffix.splice_verifier import Verifier
+from clm_engine.suffix.splice_verifier import TrainedVerifier, Verifier, context_of
 from clm_kernels.backend import Backend
 from clm_kernels.batch import Batch, Span, kv_slots
 
@@ -31,7 +31,8 @@ class _Capture:
     key: Hashable
     start: int
     tokens: list[int]
-    context: Tensor
+    context: list[int]
+    heat: float
 
 
 @dataclass
@@ -50,8 +51,15 @@ class Splicer:
         self._cache = cache
         self._cost = cost
         self._verifier = Verifier(embedding)
+        self._trained: dict[str, TrainedVerifier] = {}
         self._pool = SplicePool(POOL_BYTES)
         self._splices: dict[tuple[str, str], int] = defaultdict(int)
+
+    def set_verifiers(self, artifacts: Mapping[str, bytes]) -> None:
+        self._trained = {
+            name: self._trained.get(name) or TrainedVerifier(self._verifier, artifact)
+            for name, artifact in artifacts.items()
+        }
 
     def review(self, reply: Reply, state: SpliceState) -> None:
         """After a step: settle an audit, and store a phrase whose KV is now there."""
@@ -81,14 +89,15 @@ class Splicer:
         tokens = [reply.tokens[-1], *phrase.tokens]
         # Replies enter a phrase at different tokens, so an entry is known by where it ends.
         key = (request.tenant, request.cache_salt, pattern.id, phrase.variant, *tokens[-2:])
-        context = self._verifier.encode(reply.tokens, len(reply.tokens) - phrase.entered)
+        context = context_of(reply.tokens, len(reply.tokens) - phrase.entered)
+        verifier = self._trained.get(request.suffix.verifier, self._verifier)
         now = time.monotonic()
         entry = self._pool.get(key, now)
         if entry is None or entry.tokens[-len(tokens) :] != tokens:
             miss = None
         elif now - entry.stored_at > pattern.freshness_ttl:
             miss = "expired"
-        elif self._verifier.confidence(context, entry.context) < pattern.min_confidence:
+        elif verifier.confidence(context, entry.context, tokens) < pattern.min_confidence:
             miss = "verifier_refused"
         elif not self._cache.grow(reply.lease, start + len(tokens)):
             miss = "load"
@@ -100,7 +109,7 @@ class Splicer:
         if miss:
             misses = state.tallies[pattern.id].misses
             misses[miss] = misses.get(miss, 0) + 1
-        state.capture = _Capture(key, start, tokens, context)
+        state.capture = _Capture(key, start, tokens, context, pattern.heat)
         return False
 
     def forget(self, covers: Callable[[tuple[str, str]], bool]) -> None:
@@ -110,9 +119,8 @@ class Splicer:
     def _store(self, capture: _Capture, slots: list[int]) -> None:
         with suppress(torch.OutOfMemoryError):
             kv, now = self._backend.gather(slots), time.monotonic()
-            self._pool.put(
-                capture.key, Entry(capture.tokens, kv, capture.start, capture.context, now)
-            )
+            entry = Entry(capture.tokens, kv, capture.start, capture.context, now)
+            self._pool.put(capture.key, entry, capture.heat)
 
     def _copy_in(
         self, reply: Reply, state: SpliceState, pattern_id: str, tokens: list[int], entry: Entry

@@ -52,7 +52,7 @@ def test_measured_cost_grows_with_rows_in_any_window():
 
 
 def entry(now):
-    return Entry([1, 2], torch.zeros(25), 0, torch.zeros(1), now)
+    return Entry([1, 2], torch.zeros(25), 0, [1], now)
 
 
 def test_the_splice_pool_drops_phrases_used_once_before_those_used_twice():

@@ -86,7 +86,8 @@ def mine_log(file: Path | None, tenant: str, model: str, approve_top: int, **_: 
         if not log.conversations:
             raise CommandError(f"The request log of {owner} has no stored replies. Name a FILE.")
         waiting, new = learning.learn(owner, AUTHOR, log, model, progress)
-    best = [pattern for pattern in waiting if not pattern.personal_data][:approve_top]
+    best = [pattern for pattern in waiting if not (pattern.personal_data or pattern.by_head)]
+    best = best[:approve_top]
     lines = [learning.describe(log, len(waiting), new)]
     if best:
         services.decide(owner, AUTHOR, Action.APPROVE, {one.slug: one.revision for one in best})

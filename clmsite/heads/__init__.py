@@ -1,0 +1,1 @@
+"""Trained parts: their versions, their training as jobs, and their activation."""

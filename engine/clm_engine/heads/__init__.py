@@ -1,0 +1,1 @@
+"""The parts that operators train on their own logs."""

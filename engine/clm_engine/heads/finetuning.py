@@ -1,0 +1,165 @@
+"""Fine-tunes the model jointly with both heads, and writes an ordinary model folder."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from clm_engine.heads import fitting
+from clm_engine.heads.artifact import HeadsError
+from clm_engine.heads.joint import WEIGHTS, Joint
+from clm_engine.heads.perplexity import MAX_TOKENS, bundled_text, perplexity
+from clm_engine.heads.progress import Progress, Share, stage, within
+from clm_engine.heads.reader import FROZEN_LAYERS, Reader, read_tokenizer
+from clm_engine.heads.splitting import digest
+from clm_engine.heads.training import Lessons, Material, Trained
+from clm_engine.model.config import end_tokens, read_config
+from clm_engine.model.files import resolve_model
+from clm_engine.model.identity import identify
+from clm_engine.model.loader import find_device
+from clm_engine.protocol import ModelIdentity
+from clm_engine.text.chat_format import load_chat_format
+from clm_engine.text.prompt import PromptBuilder
+
+UNFROZEN_LAYERS = (2, 6, None)
+"""In each third of the steps. None is the whole model."""
+MAX_PERPLEXITY_RISE = 0.3
+
+_MODEL_RATE = 1e-5
+_HEAD_RATE = 2e-3
+_READING_SECONDS = 300.0
+_CHECKPOINT = "checkpoint.pt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetuning:
+    output: Path
+    steps: int = 150
+    checkpoint_steps: int = 25
+    general_text: str = ""
+    """By default a bundled page of English."""
+    device: str = "cpu"
+
+
+def finetune(
+    material: Material, base: ModelIdentity, plan: Finetuning, progress: Progress
+) -> Trained:
+    """The same call again resumes from the last checkpoint. The heads are for the new model."""
+    output = plan.output.expanduser().resolve()
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise HeadsError(f"{output} already exists. Name a new folder for the model.")
+    work = output.with_name(f"{output.name}.unfinished")
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        with FileLock(work / "lock", blocking=False):
+            trained = _finetune(material, base, replace(plan, output=output), work, progress)
+            (work / "model").replace(output)
+    except Timeout:
+        raise HeadsError(f"Another fine-tuning is writing {output}.") from None
+    except OSError as error:
+        raise HeadsError(f"Cannot write {output}: {error.strerror}.") from None
+    shutil.rmtree(work)
+    return trained
+
+
+def _finetune(
+    material: Material, base: ModelIdentity, plan: Finetuning, work: Path, progress: Progress
+) -> Trained:
+    progress("Loading the model", 0)
+    logging.disable_progress_bar()
+    folder = resolve_model(base.name)
+    config = read_config(folder)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype="auto")
+    stored_as = model.dtype
+    model.to(find_device(plan.device), torch.float32)
+    # The last layer is read too, or the heads' losses would not reach the layers that thaw first.
+    layers = FROZEN_LAYERS[0], config.num_hidden_layers
+    reader = Reader(model.model, read_tokenizer(folder), layers)
+    lessons = Lessons(material, reader, within(progress, 0.02, 0.08))
+    progress("Measuring perplexity", 0.08)
+    [general] = reader.encode([(plan.general_text or bundled_text())[: 20 * MAX_TOKENS]])
+    before = perplexity(model, general)
+
+    torch.manual_seed(0)
+    prompts = PromptBuilder(load_chat_format(folder))
+    joint = Joint(model, reader, lessons, prompts, end_tokens(folder, config)[0])
+    run = digest([base.weights, plan.steps, material.key])
+    report = stage(progress, "Fine-tuning", 0.1, 0.65)
+    curves, resumed = _train(joint, plan, work / _CHECKPOINT, run, report)
+
+    progress("Writing the model", 0.65)
+    written = work / "model"
+    model.to(stored_as).save_pretrained(written)
+    for path in folder.iterdir():
+        if path.suffix in (".json", ".jinja") and not path.name.startswith("model"):
+            shutil.copyfile(path, written / path.name)
+    after = perplexity(model.float(), general)
+
+    tuned = replace(identify(str(written)), name=str(plan.output))
+    frozen = Reader.frozen(str(written), layers, plan.device)
+    heads = joint.suffix, joint.friendliness
+    trained = lessons.teach(frozen, tuned, within(progress, 0.7, 1), heads, _READING_SECONDS)
+    details: dict[str, int | float | str] = {
+        "fine_tuned_from": base.name,
+        "fine_tuning_steps": plan.steps,
+        "resumed_at_step": resumed,
+        "perplexity_before": before,
+        "perplexity_after": after,
+    }
+    for artifact in trained.artifacts:
+        artifact.description.score.details.update(details)
+        artifact.description.curves.update(curves)
+    trained.notes.append(
+        f"Wrote the model to {plan.output}. Perplexity on general text: {before:.2f} before, "
+        f"{after:.2f} after."
+    )
+    if after - before > MAX_PERPLEXITY_RISE:
+        trained.notes.append("It has lost general ability: consider fewer steps.")
+    return trained
+
+
+def _train(
+    joint: Joint, plan: Finetuning, checkpoint: Path, run: int, report: Share
+) -> tuple[dict[str, list[float]], int]:
+    """The losses of each step, and the step at which it resumed."""
+    heads = [*joint.suffix.parameters(), *joint.friendliness.parameters()]
+    groups = [{"params": list(joint.model.parameters())}, {"params": heads}]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+    first, curves = 0, {}
+    if checkpoint.exists():
+        state = torch.load(checkpoint, weights_only=True)
+        if state["run"] != run:
+            raise HeadsError(
+                f"{checkpoint.parent} holds a fine-tuning with another model, log or number of "
+                "steps. Resume that one, delete the folder, or name another output."
+            )
+        joint.load_state_dict(state["weights"])
+        optimizer.load_state_dict(state["optimizer"])
+        first, curves = state["step"], state["curves"]
+    else:
+        joint.standardise()
+    joint.train()
+    for step in range(first, plan.steps):
+        joint.unfreeze(UNFROZEN_LAYERS[step * len(UNFROZEN_LAYERS) // plan.steps])
+        for group, rate in zip(optimizer.param_groups, (_MODEL_RATE, _HEAD_RATE), strict=True):
+            group["lr"] = rate * fitting.warm_then_fall(step / plan.steps)
+        losses = joint.losses(step)
+        torch.stack([WEIGHTS[name] * loss for name, loss in losses.items()]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for name, loss in losses.items():
+            curves.setdefault(f"joint_{name}", []).append(loss.item())
+        if (done := step + 1) % plan.checkpoint_steps == 0:
+            state = {"run": run, "step": done, "curves": curves, "weights": joint.state_dict()}
+            partial = checkpoint.with_suffix(".partial")
+            with partial.open("wb") as file:
+                torch.save(state | {"optimizer": optimizer.state_dict()}, file)
+            partial.replace(checkpoint)
+        report(done / plan.steps)
+    joint.eval()
+    return curves, first

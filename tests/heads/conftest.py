@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from clm_engine.heads.splitting import split_log
+from clm_engine.heads.training import Material, train_heads
+from clm_engine.model.identity import identify
+from tests.fleet.rig import save_tiny_model
+from tests.heads import samples
+from tests.serving import MODEL
+from tests.site.conftest import admin, configure, log, new_record, sign_in, tenant  # noqa: F401
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _one_thread():
+    """Tiny batches gain nothing from a second, and beside other tests they wait for it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="package")
+def tiny(tmp_path_factory):
+    return str(save_tiny_model(tmp_path_factory.mktemp("heads") / "tiny"))
+
+
+@pytest.fixture(scope="package")
+def trained():
+    """Both heads, for the real model."""
+    material = Material(split_log(samples.log()))
+    return train_heads(material, identify(MODEL), samples.quiet).artifacts
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(configure, tmp_path):  # noqa: F811
+    configure(data_dir=tmp_path, model=MODEL, encoder="none")
