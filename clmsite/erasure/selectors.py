@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.db.models import Q, QuerySet
+from django.utils import timezone
 
 from clmsite.contexts.models import Context
 from clmsite.erasure.keys import FIELDS, key_of
@@ -27,7 +28,7 @@ LABELS = {
     "contexts": "Named contexts",
 }
 LEEWAY = timedelta(seconds=30)
-"""A request that was under way may still make rows. A server that is late takes no newer ones."""
+"""For requests that were under way to make their rows."""
 BATCH_SIZE = 500
 _SENT = ("requests", "sessions", "summaries")
 
@@ -65,6 +66,12 @@ def earlier(erasure: Erasure) -> QuerySet[Erasure]:
     return erasures().filter(tenant=erasure.tenant, kind=erasure.kind, key=erasure.key)
 
 
+def reach(erasure: Erasure) -> datetime:
+    """A server that follows late must not take what the person has sent since."""
+    end = erasure.created + LEEWAY
+    return end if timezone.now() > end else datetime.max.replace(tzinfo=UTC)
+
+
 def covers(erasure: Erasure, sender: Mapping[str, str]) -> bool:
     """For a request that has no row yet."""
     named = any(sender.get(field) == erasure.key for field in FIELDS[Kind(erasure.kind)])
@@ -74,7 +81,7 @@ def covers(erasure: Erasure, sender: Mapping[str, str]) -> bool:
 def find(erasure: Erasure) -> Found:
     """A session goes whole, since each of its requests has the earlier turns."""
     tenant, fields = erasure.tenant, FIELDS[Kind(erasure.kind)]
-    in_time = Q(tenant=tenant, created__lte=erasure.created + LEEWAY)
+    in_time = Q(tenant=tenant, created__lte=reach(erasure))
     tables = {name: MODELS[name].objects.filter(in_time).order_by() for name in _SENT}
 
     def named(rows: QuerySet[Any, Any]) -> list[Any]:
@@ -123,7 +130,7 @@ def _contexts(erasure: Erasure) -> list[int]:
     """A context has a salt, but no user."""
     if erasure.kind != Kind.SALT:
         return []
-    tenant, until = erasure.tenant, erasure.created + LEEWAY
+    tenant, until = erasure.tenant, reach(erasure)
     kept = Context.objects.filter(tenant=tenant, ended=None, created__lte=until)
     salts = kept.values_list("pk", "cache_salt")
     return [

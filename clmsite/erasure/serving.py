@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from clmsite.erasure.models import Erasure
-from clmsite.erasure.selectors import LEEWAY, covers
+from clmsite.erasure.selectors import covers, reach
 from clmsite.gateway.exchange import under_way
 from clmsite.history import summaries
 
@@ -29,7 +29,7 @@ def stop_requests(erasure: Erasure) -> bool:
 
 
 async def _stop(erasure: Erasure) -> bool:
-    is_theirs, until = partial(covers, erasure), erasure.created + LEEWAY
+    is_theirs, until = partial(covers, erasure), reach(erasure)
     exchanges = [each for each in under_way(is_theirs) if each.record.created <= until]
     for exchange in exchanges:
         exchange.erase()

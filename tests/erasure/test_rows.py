@@ -6,7 +6,6 @@ from io import StringIO
 
 import pytest
 from django.core.management import CommandError, call_command
-from django.utils import timezone
 
 from clmsite.contexts.models import Context, PurgeOrder
 from clmsite.costs.models import DailyTokens
@@ -103,8 +102,9 @@ def test_a_salt_takes_its_contexts(tenant):
 
 def test_a_server_that_follows_late_leaves_what_was_sent_since(tenant, log, key):
     erasure = services.erase(tenant, "admin", "user", "ann")
+    erasure.created -= timedelta(hours=1)
     held_back = log(user_key=key("ann"), created=erasure.created - timedelta(seconds=1))
-    log(user_key=key("ann"), created=timezone.now() + timedelta(hours=1))
+    log(user_key=key("ann"))
     assert selectors.find(erasure).ids["requests"] == [held_back.pk]
 
 
