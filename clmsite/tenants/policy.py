@@ -182,7 +182,7 @@ class Policy(BaseModel):
         ge=0,
         le=MAX_VERSION,
         title="Cache-friendliness head",
-        description="Predicts what a phrase saves, to order the review queue and seed its heat.",
+        description="Predicts what a phrase saves, for the queue and its heat.",
     )
     truncator: int = Field(
         default=0,

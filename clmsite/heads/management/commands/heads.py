@@ -18,6 +18,7 @@ from clmsite.tenants.models import DEFAULT_SLUG, Tenant
 from clmsite.tenants.services import named_tenant
 
 AUTHOR = "command line"
+_DEFAULT = "default: %(default)s"
 
 
 class Command(VerbCommand):
@@ -48,7 +49,7 @@ class Command(VerbCommand):
         scored = [Kind.SUFFIX.value, Kind.TRUNCATOR.value]
         parser.add_argument("--kind", choices=scored, default=scored[0], help=_DEFAULT)
         parser.add_argument("--number", type=int, help="of the version (default: the newest)")
-        parser.add_argument("--model", default=settings.CLM.model, help=_DEFAULT)
+        parser.add_argument("--model", help="default: CLM_MODEL, or the one it was trained for")
 
         self._verb("list", list_heads, "List the versions with their held-out scores.")
         parser = self._verb("activate", activate, "Put a version live.")
@@ -64,9 +65,6 @@ class Command(VerbCommand):
         parser = self.verb(name, run, summary)
         parser.add_argument("--tenant", default=DEFAULT_SLUG, help=_DEFAULT)
         return parser
-
-
-_DEFAULT = "default: %(default)s"
 
 
 def train(file: Path | None, tenant: str, **options: Any) -> Report:
@@ -88,12 +86,20 @@ def train(file: Path | None, tenant: str, **options: Any) -> Report:
 
 
 def evaluate(
-    file: Path, tenant: str, kind: str, number: int | None, model: str, **_: Any
+    file: Path, tenant: str, kind: str, number: int | None, model: str | None, **_: Any
 ) -> Report:
     head = selectors.find(named_tenant(tenant), kind, number)
     with progress_bar() as progress:
-        score = training.evaluate(head, file, model, progress)
+        score = training.evaluate(head, file, model or _model_for(head), progress)
     return Report(training.describe(head, score), _row(head, score))
+
+
+def _model_for(head: Head) -> str:
+    """A fine-tuned model is not yet the configured one when its heads are first scored."""
+    description, configured = head.description, settings.CLM.model
+    tuned = description.score.details.get("fine_tuned_from") == configured
+    chosen = "model" in settings.CLM.model_fields_set and not tuned
+    return configured if chosen else description.model.name
 
 
 def list_heads(tenant: str, **_: Any) -> Report:
