@@ -2,12 +2,12 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
-from clmsite.console.pages import paginate, posted, saved
+from clmsite.console.pages import paginate, posted, refusal_on
 from clmsite.console.roles import admin_required
 from clmsite.erasure import selectors, services
 from clmsite.erasure.forms import ErasureForm
-from clmsite.erasure.models import Erasure, Kind
-from clmsite.tenants.models import DEFAULT_SLUG, Tenant
+from clmsite.erasure.models import Kind
+from clmsite.tenants.models import DEFAULT_SLUG
 
 
 @admin_required
@@ -16,29 +16,29 @@ def erasure_list(request: HttpRequest) -> HttpResponse:
     initial = {"tenant": request.GET.get("tenant", DEFAULT_SLUG)}
     if conversation := request.GET.get("conversation"):
         initial |= {"kind": Kind.CONVERSATION, "identifier": conversation}
-    form, made = ErasureForm(posted(request), initial=initial), list[Erasure]()
-    confirmed = "confirm" in request.POST
+    form = ErasureForm(posted(request), initial=initial)
+    if form.is_valid():
+        with refusal_on(form):
+            return _erase(request, form) if "confirm" in request.POST else _preview(request, form)
+    page = paginate(request, selectors.erasures())
+    return render(request, "erasure/list.html", {"form": form, "page": page})
 
-    def act(tenant: Tenant, kind: str, identifier: str, reference: str) -> None:
-        if confirmed:
-            made.append(services.erase(tenant, str(request.user), kind, identifier, reference))
-        else:
-            made.append(services.plan(tenant, kind, identifier))
 
-    if not saved(form, act):
-        page = paginate(request, selectors.erasures())
-        return render(request, "erasure/list.html", {"form": form, "page": page})
-    [erasure] = made
-    if not confirmed:
-        context = {
-            "form": form,
-            "erasure": erasure,
-            "rows": [(selectors.LABELS[name], count) for name, count in erasure.counts.items()],
-            "found": any(erasure.counts.values()),
-            "earlier": selectors.earlier(erasure).first(),
-        }
-        return render(request, "erasure/preview.html", context)
-    if erasure.finished:
+def _preview(request: HttpRequest, form: ErasureForm) -> HttpResponse:
+    given = form.cleaned_data
+    erasure = services.plan(given["tenant"], given["kind"], given["identifier"])
+    context = {
+        "form": form,
+        "erasure": erasure,
+        "rows": [(selectors.LABELS[name], count) for name, count in erasure.counts.items()],
+        "found": any(erasure.counts.values()),
+        "earlier": selectors.earlier(erasure).first(),
+    }
+    return render(request, "erasure/preview.html", context)
+
+
+def _erase(request: HttpRequest, form: ErasureForm) -> HttpResponse:
+    if services.erase(author=str(request.user), **form.cleaned_data).finished:
         messages.success(request, "Erased.")
     else:
         messages.warning(request, "The rows are erased. Caches follow once a worker answers.")

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 
+from tests.heads.samples import quizzes, write
 from tests.patterns.samples import exchanges
 from tests.serving import Server, eventually
 
@@ -71,6 +72,11 @@ def review(server, api, http):
     watched = f"patterns:\n  - id: sea\n    text: {json.dumps(phrase)}\n"
     (server.data_dir / "patterns/default.yaml").write_text(watched)
     eventually(lambda: server.record(chat(http, SEA)["id"])["reuse"].count('"sea"'))
+
+
+def train(server, work):
+    server.clm("heads", "train", write(work / "quiz.jsonl", quizzes()), "--part", "truncator")
+    server.clm("heads", "activate", "truncator")
 
 
 def converse(server, http):
@@ -145,6 +151,7 @@ def main():
             api.post("/login/", data={"username": "admin", "password": PASSWORD})
             api.headers["X-CSRFToken"] = api.cookies["clm_csrf"]
             set_up(server, api)
+            train(server, Path(work))
             review(server, api, http)
             facts = {"key": KEY, "password": PASSWORD, "context": converse(server, http)}
             facts["experiment"] = experiment(server, api)

@@ -15,13 +15,16 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/client.p
 READ_EVERY_ROW = """
 import json
 from django.apps import apps
+from clm_engine.heads.artifact import Artifact
 from clmsite.contexts import documents, models as contexts
+from clmsite.heads.models import Head
 from clmsite.misses import journal, memory
 from clmsite.rollups import blocks, models as rollups
 from clmsite.tenants.models import Tenant
 
 assert all(documents.decode(each.document) for each in contexts.Content.objects.all())
 assert all(len(blocks.unpack(each.entries)) for each in rollups.Block.objects.all())
+assert all(Artifact.read(each.path).description == each.description for each in Head.objects.all())
 assert all(each.policy for each in Tenant.objects.all())
 journal.Journal(memory.Memory(1 << 20)).share_sightings()
 models = apps.get_models(include_auto_created=True)

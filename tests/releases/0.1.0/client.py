@@ -1,6 +1,6 @@
 """A client of CLM 0.1.0, which uses public names only. Every later version must pass it unchanged.
 
-Restore data.zip into CLM_DATA_DIR, run `clm serve` with `SERVE`, and then: python client.py URL
+With CLM_ENCODER=none, restore data.zip and run `clm serve` with `SERVE`. Then: python client.py URL
 """
 
 import io
@@ -26,7 +26,7 @@ REPORT = {
 }
 PAGES = (
     "/ /alerts/ /alerts/1/ /costs/ /misses/ /contexts/ /patterns/default/ /patterns/default/sea/ "
-    "/templates/default/shop/ /experiments/1/ /loadtests/1/ /erasures/"
+    "/templates/default/shop/ /experiments/1/ /loadtests/1/ /erasures/ /heads/default/truncator/1/"
 )
 LISTS = (
     "tenants keys requests contexts workers alerts alert-rules channels deliveries experiments "
@@ -117,6 +117,10 @@ def _chat(client, http, console):
     assert ask("Who am I?", clm={"session": "of-ann"}).clm["session"] == {"earlier_turns": 1}
     assert http.get("/v1/sessions/of-ann").json()["messages"][0]["content"] == "我叫小安。"
 
+    turns = [{"role": role, "content": sea} for role in ("user", "assistant") * 20]
+    long = client.chat.completions.create(model=MODEL, messages=turns[:-1], max_tokens=1)
+    assert (long.clm["dropped_messages"] > 0, long.clm["history"]["truncator"]) == (True, 1)
+
     trial = client.with_options(api_key=FACTS["experiment"]["key"])
     for user, arm in FACTS["experiment"]["arms"].items():
         assert ask("Hello.", via=trial, user=user).clm["arm"] == arm
@@ -164,6 +168,7 @@ def commands():
         )
 
         assert report("keys", "create", "--tenant", "trial", "--name", "New")["token"]
+        assert [head["active"] for head in report("heads", "list")["heads"]] == [True]
         assert "reader" in clm("users", "list")
         assert report("erase", "ann", "--kind", "user")["counts"]["sessions"] == 1
         assert "clm.sqlite3" in report("backup", Path(folder, "backup.zip"))["files"]

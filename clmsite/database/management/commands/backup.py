@@ -30,7 +30,7 @@ class Command(ReportCommand):
             and not config.patterns_dir.resolve().is_relative_to(config.data_dir),
         }
         left_out, size = [name for name, is_so in outside.items() if is_so], file.stat().st_size
-        lines = [f"Wrote {file}: {len(manifest.files):,} files, {size:,} bytes. Keep it private."]
+        lines = [f"Wrote {size:,} bytes to {file}. Keep it private."]
         lines += [f"It does not have {name}." for name in left_out]
         data = {"file": str(file), "bytes": size, "left_out": left_out}
         return Report("\n".join(lines), data | msgspec.to_builtins(manifest))
