@@ -1,7 +1,9 @@
 """What all of the console's REST API shares."""
 
+from itertools import islice
 from typing import Any, TypeVar
 
+import msgspec
 from django import forms
 from django.core.exceptions import ValidationError
 from drf_spectacular.openapi import AutoSchema
@@ -31,10 +33,29 @@ def valid_query(form: Form) -> Form:
     return form
 
 
-def refuse_unknown_fields(serializer: serializers.Serializer[Any]) -> None:
-    """Ignoring a misspelt `store_text` would leave text stored that was meant to be erased."""
-    if unknown := serializer.initial_data.keys() - serializer.fields.keys():
-        raise serializers.ValidationError(dict.fromkeys(unknown, "No such field."))
+def refuse_unknown_fields(serializer: serializers.Serializer[Any], given: Any = None) -> None:
+    """Ignoring a misspelt `store_text` would leave text stored that was meant to be erased.
+
+    A nested serializer passes what it was `given`.
+    """
+    names = serializer.initial_data if given is None else given
+    if unknown := list(islice((name for name in names if name not in serializer.fields), 20)):
+        raise serializers.ValidationError({name: ["No such field."] for name in unknown})
+
+
+class BulkField(serializers.DictField):
+    """Checks its values against one type, and stops at the first bad one."""
+
+    def __init__(self, value_type: Any, **options: Any) -> None:
+        """`child` only describes the values in OpenAPI."""
+        super().__init__(**options)
+        self._type = dict[str, value_type]
+
+    def run_child_validation(self, data: Any) -> Any:
+        try:
+            return msgspec.convert(data, self._type, strict=False)
+        except msgspec.ValidationError as error:
+            raise serializers.ValidationError(f"{error}.") from None
 
 
 def exception_handler(error: Exception, context: dict[str, Any]) -> Response | None:

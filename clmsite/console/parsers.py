@@ -11,6 +11,9 @@ from clmsite.gateway import json_body
 class JsonParser(parsers.JSONParser):
     """Reads JSON as /v1 does. The framework's own fails on deep nesting and lone surrogates."""
 
+    max_values = 20_000
+    """A serializer builds an error for each bad value, which takes a kilobyte."""
+
     def parse(
         self,
         stream: IO[Any],
@@ -18,6 +21,12 @@ class JsonParser(parsers.JSONParser):
         parser_context: Mapping[str, Any] | None = None,
     ) -> Any:
         try:
-            return json_body.decode(stream.read(), msgspec.json.Decoder())
+            return json_body.decode(stream.read(), msgspec.json.Decoder(), self.max_values)
         except InvalidRequestError as error:
             raise exceptions.ParseError(str(error)) from None
+
+
+class BulkJsonParser(JsonParser):
+    """For a body whose bulk is in a `BulkField`."""
+
+    max_values = json_body.MAX_VALUES

@@ -21,8 +21,7 @@ class ArmSerializer(serializers.ModelSerializer[Arm]):
     def to_internal_value(self, data: Any) -> Any:
         given = super().to_internal_value(data)
         # An arm whose changes were misspelt would run as a second control.
-        if unknown := data.keys() - self.fields.keys():
-            raise serializers.ValidationError(dict.fromkeys(unknown, "No such field."))
+        refuse_unknown_fields(self, data)
         if "name" not in given:
             raise serializers.ValidationError({"name": "This field is required."})
         return services.ArmPlan(**given)

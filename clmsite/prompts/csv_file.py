@@ -16,6 +16,10 @@ from clm_engine.templating.variables import folded
 from clmsite.prompts.equivalences import Row
 
 MAX_BYTES = 16 << 20
+MAX_LINES = 1 << 20
+"""As many as a spreadsheet has."""
+MAX_WORDINGS = 500_000
+"""Repeats included. A full set that names its value on each line has 400,000."""
 ENCODINGS = {
     "utf-8": "UTF-8",
     "gbk": "GBK (Simplified Chinese)",
@@ -100,6 +104,8 @@ def _text(file: IO[bytes], encoding: str) -> str:
         raise ValidationError(f"The file is not in {encoding}. {advice}") from None
     if "\0" in text:
         raise ValidationError(f"The file is not text in {encoding}. {advice}")
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise ValidationError(f"The file is over the limit of {MAX_LINES:,} lines.")
     return text
 
 
@@ -119,6 +125,8 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
+            if len(cells) > _MAX_COLUMNS:
+                raise ValidationError(f"Line {line}: a row has up to {_MAX_COLUMNS:,} cells.")
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
@@ -152,6 +160,7 @@ def _header(cells: Sequence[str]) -> _Columns | None:
 
 def _rows(records: Iterator[tuple[int, list[str]]], columns: _Columns) -> list[Row]:
     rows: list[Row] = []
+    wordings = 0
     for line, cells in records:
         filled = {at: _unguarded(cell) for at, cell in enumerate(cells) if cell}
         value = filled.pop(columns.value, "")
@@ -164,6 +173,9 @@ def _rows(records: Iterator[tuple[int, list[str]]], columns: _Columns) -> list[R
         # In a file without a header, a lone cell is a title. A header may be repeated.
         if (synonyms or (value and columns.synonyms)) and cells != columns.header:
             rows.append(Row(value, synonyms, f"Line {line}"))
+            if (wordings := wordings + 1 + len(synonyms)) > MAX_WORDINGS:
+                limit = f"{MAX_WORDINGS:,} values and synonyms, repeats included"
+                raise ValidationError(f"Line {line}: a file has up to {limit}.")
     return rows
 
 

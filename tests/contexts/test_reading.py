@@ -137,6 +137,7 @@ def scrambled(data):
         ("a.txt", "One\ncafé".encode("cp1252"), "file_unsupported", "line 2"),
         ("a.txt", "One".encode("utf-16-le"), "file_unsupported", "UTF-16"),
         ("a.txt", b" \n", "file_empty", "no text"),
+        ("a.txt", b"a\f" * 5001, "file_too_large", "5,000 pages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

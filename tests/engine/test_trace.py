@@ -91,3 +91,10 @@ def test_a_bad_trace_is_refused_with_its_cause(tmp_path, content, message):
     (tmp_path / "trace").write_bytes(content)
     with pytest.raises(TraceError, match=message):
         read_trace(tmp_path / "trace")
+
+
+def test_only_distinct_blocks_count_against_their_limit(monkeypatch):
+    monkeypatch.setattr("clm_engine.trace.reading.MAX_DISTINCT_BLOCKS", 2)
+    assert len(build_trace(enumerate(["ab", "ab"]))) == 2
+    with pytest.raises(TraceError, match="2 distinct blocks"):
+        build_trace(enumerate(["ab", "ac"]))

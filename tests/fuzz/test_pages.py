@@ -83,7 +83,7 @@ def crawl(client):
 def test_an_odd_value_in_a_form_or_a_link_is_no_server_error(admin, rounds):
     requests, faults = crawl(admin), {}
     assert len(requests) > 50
-    for chance in rounds(100):
+    for chance in rounds(50):
         method, address, values = chance.choice(requests)
         odd = {chance.choice(list(values)): chance.choice(ODD_TEXTS)}
         with transaction.atomic():

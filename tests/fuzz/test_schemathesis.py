@@ -12,7 +12,7 @@ from clmsite.contexts.bodies import Creation, Renewal, Update
 from clmsite.gateway.feedback import Feedback
 from clmsite.gateway.schema import ChatRequest
 from tests.fuzz.mutation import SEED
-from tests.serving import MODEL, Server
+from tests.serving import MODEL
 
 pytestmark = pytest.mark.deep
 
@@ -26,44 +26,7 @@ PARTS = {
     "patterns": "^/api/tenants/{tenant}/(patterns|whitelist)",
     "templates": "^/api/tenants/{tenant}/(templates|equivalence-sets)",
 }
-SET_UP = """
-from clmsite.experiments import services as experiments
-from clmsite.patterns import services as patterns
-from clmsite.patterns.models import Action
-from clmsite.prompts import drafting, services as prompts
-from clmsite.tenants import services as tenants
-tenant = tenants.create_tenant("known", store_text=True, allow_overrides=True)
-patterns.create_pattern(tenant, "setup", slug="known", text="Hello there.")
-patterns.decide(tenant, "setup", Action.APPROVE, {"known": 1})
-draft = drafting.draft(tenant, "Hello {{ name }}.", [{"name": "name", "default": "you"}])
-prompts.publish(prompts.create_template(tenant, "setup", "known", draft), "setup")
-prompts.create_set(tenant, "setup", "known")
-arms = [experiments.ArmPlan("known", {"suffix": "off"})]
-experiments.create_experiment(tenant, "setup", name="known", arms=arms)
-print(tenants.create_key(tenant, "known")[1])
-"""
-
-
-@pytest.fixture
-def own_server(tmp_path, monkeypatch):
-    """With one of everything, named `known`. Its window is small, so that replies soon end."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    settings = {"dtype": "bfloat16", "window": 192, "encoder": "none", "threads": 1}
-    with Server(tmp_path, admin_password="password-for-tests", **settings) as server:
-        server.wait_until_ready()
-        server.api_key = server.python(SET_UP).strip()
-        yield server
-        assert "Traceback" not in server.output
-
-
-@pytest.fixture
-def known(own_server):
-    """Values that lead past the 404s."""
-    with own_server.http() as http:
-        messages = [{"role": "user", "content": "Hello."}]
-        reply = http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 2})
-        context = http.post("/v1/contexts", json={"messages": messages, "pinned": True})
-    return {"request_id": reply.json()["id"], "context": context.json()["id"]}
+PARTS["rest"] = f"^(?!{'|'.join(PARTS.values())})"
 
 
 @pytest.fixture
@@ -88,17 +51,6 @@ def run(own_server, tmp_path):
         assert subprocess.run(command, cwd=tmp_path, env={"NO_PROXY": "*"}).returncode == 0
 
     return run
-
-
-@pytest.fixture
-def session(own_server):
-    """Basic authentication would spend most of the time on hashing the password."""
-    with httpx.Client(base_url=own_server.url, trust_env=False) as http:
-        token = http.get("/login/").cookies["clm_csrf"]
-        form = {"username": "admin", "password": own_server.admin_password}
-        http.post("/login/", data=form, headers={"X-CSRFToken": token})
-        cookie = "; ".join(f"{name}={value}" for name, value in http.cookies.items())
-        return {"Cookie": cookie, "X-CSRFToken": http.cookies["clm_csrf"]}
 
 
 @pytest.mark.parametrize("part", PARTS)

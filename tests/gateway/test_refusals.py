@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from clmsite.gateway.json_body import MAX_DEPTH
+from clmsite.gateway.json_body import MAX_DEPTH, MAX_VALUES
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -64,11 +64,16 @@ def test_a_bad_field_is_named(http, fields, param):
         (with_field('"user": "café"'.encode("cp1252")), "UTF-8"),
         (with_field(b'"x": ' + b"[" * MAX_DEPTH + b"]" * MAX_DEPTH), "nested"),
         (with_field(b'"x": ' + b"[" * 100_000 + b"]" * 100_000), "nested"),
+        pytest.param(with_field(b'"x": [%b0]' % (b"0," * MAX_VALUES)), "500,000 values", id="many"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_body_that_cannot_be_read_gets_the_reason(http, body, words):
     assert words in error_of(http.post(CHAT, content=body), 400)["message"]
+
+
+def test_commas_in_text_are_no_values(http):
+    assert http.post(CHAT, content=with_field(b'"x": "%b"' % (b'\\",' * MAX_VALUES))).is_success
 
 
 def test_nesting_up_to_the_limit_and_brackets_in_text_are_accepted(http):

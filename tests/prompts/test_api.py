@@ -76,6 +76,14 @@ def test_a_set_stays_while_an_approved_version_uses_it(reviewer, tenant):
     assert "uses this set" in reviewer.delete(f"{SETS}conditions/").text
 
 
+def test_a_bulky_mistake_gets_a_short_answer_and_a_bulky_set_is_taken(reviewer, tenant):
+    names = [f"name {number}" for number in range(21_000)]
+    assert "20,000 values" in post(reviewer, TEMPLATES, variables=names).text
+    assert len(post(reviewer, SETS, **dict.fromkeys(names)).json()) == 20
+    assert len(post(reviewer, SETS, name="a", values=dict.fromkeys(names)).text) < 200
+    assert post(reviewer, SETS, name="a", values={"value": names}).status_code == 201
+
+
 def test_a_draft_whose_set_is_gone_cannot_go_live(reviewer, support):
     chosen = services.create_set(support.tenant, "setup", "cities")
     post(reviewer, VERSIONS, source="{{ c }}", variables=[{"name": "c", "equivalences": "cities"}])

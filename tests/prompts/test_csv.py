@@ -51,6 +51,9 @@ def test_spreadsheets_forms_are_read_alike(text, encoding):
         (b'a,b\nc,"d\ne,f', "utf-8", "Line 2: check the quotes"),
         (b"a,b;c", "utf-8", "separator is unclear"),
         (b"a|b\n", "utf-8", "No row"),
+        pytest.param(b"\r" * 2_000_000, "utf-8", "limit of 1,048,576 lines", id="lines"),
+        pytest.param(b"a,b\n" + b"c," * 20_000, "utf-8", "Line 2: a row has up to", id="cells"),
+        pytest.param((b"a," * 9999 + b"a\n") * 51, "utf-8", "Line 51: a file has", id="repeats"),
     ],
 )
 def test_a_file_that_cannot_be_read_gets_the_cause(content, encoding, words):

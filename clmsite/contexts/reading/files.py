@@ -11,6 +11,7 @@ import msgspec
 
 from clmsite.contexts.reading.extracted import (
     MAX_FILE_BYTES,
+    MAX_PAGES,
     Extracted,
     UnreadableError,
     check_length,
@@ -68,6 +69,9 @@ def _read_text(data: bytes) -> Extracted:
     if "\0" in text:
         message = f"The file has NUL bytes, so it is binary or UTF-16. Save it as UTF-8. {FORMATS}"
         raise UnreadableError(message, "file_unsupported")
+    check_length(len(text))
+    if text.count("\f", 0, -1) >= MAX_PAGES:  # The last page may end with one too.
+        raise too_large(f"{MAX_PAGES:,} pages")
     return Extracted("text", text.split("\f"), numbered="\f" in text)
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import BulkField, refuse_unknown_fields
 from clmsite.patterns.models import (
     FIGURES,
     LEARNED,
@@ -97,8 +97,8 @@ class RevisionSerializer(Plain):
 
 class DecisionSerializer(Plain):
     action = serializers.ChoiceField([action.value for action in DECISIONS])
-    patterns = serializers.DictField(
-        child=serializers.IntegerField(), help_text="By id, the revision that you last read."
+    patterns = BulkField(
+        int, child=serializers.IntegerField(), help_text="By id, the revision that you last read."
     )
 
     def validate_patterns(self, patterns: dict[str, int]) -> dict[str, int]:

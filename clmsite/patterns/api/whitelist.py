@@ -11,6 +11,7 @@ from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.parsers import BulkJsonParser
 from clmsite.console.roles import IsReviewer
 from clmsite.jobs.api import RunSerializer
 from clmsite.patterns import learning, selectors, services, whitelist, yaml_file
@@ -49,7 +50,7 @@ class WhitelistViewSet(ViewSetOfTenant):
         request=serializers.DecisionSerializer,
         responses={200: serializers.ChangeSerializer, 409: CONFLICT},
     )
-    @action(detail=False, methods=["post"])
+    @action(detail=False, methods=["post"], parser_classes=[BulkJsonParser])
     def decide(self, request: Request, tenant: str) -> Response:
         """Apply one decision to all of the patterns, or to none."""
         asked = valid(serializers.DecisionSerializer, request.data)

@@ -4,6 +4,7 @@ from typing import Any, get_args
 from rest_framework import serializers
 
 from clm_engine.templating.variables import VariableType
+from clmsite.console.api import BulkField, refuse_unknown_fields
 from clmsite.prompts.equivalences import Row
 from clmsite.prompts.models import EquivalenceSet, Release, Template, Version
 
@@ -12,8 +13,8 @@ class _Strict(serializers.Serializer[Any]):
     """Refuses a misspelt field, also where it is nested."""
 
     def to_internal_value(self, data: Any) -> Any:
-        if isinstance(data, Mapping) and (unknown := data.keys() - self.fields.keys()):
-            raise serializers.ValidationError({name: ["No such field."] for name in unknown})
+        if isinstance(data, Mapping):
+            refuse_unknown_fields(self, data)
         return super().to_internal_value(data)
 
 
@@ -137,7 +138,8 @@ class TemplateDiffSerializer(serializers.Serializer[Any]):
 
 
 class SynonymsSerializer(_Strict):
-    values = serializers.DictField(
+    values = BulkField(
+        list[str],
         child=serializers.ListField(child=serializers.CharField()),
         help_text="Each value with its synonyms.",
     )

@@ -10,6 +10,7 @@ from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.parsers import BulkJsonParser
 from clmsite.patterns.api.base import ViewSetOfTenant, valid
 from clmsite.prompts import csv_file, selectors, services
 from clmsite.prompts.api import serializers
@@ -24,6 +25,7 @@ class EquivalenceSetViewSet(mixins.ListModelMixin, mixins.RetrieveModelMixin, Vi
     """Synonyms that a variable maps to one value. A change applies at once."""
 
     queryset = EquivalenceSet.objects.none()
+    parser_classes = [BulkJsonParser]
     lookup_field = "name"
     lookup_value_regex = "[^/]+"
 

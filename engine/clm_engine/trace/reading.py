@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 MAX_LINE_CHARS = 1 << 22
 MAX_BLOCKS = 20_000_000
 """Summed over all requests."""
+MAX_DISTINCT_BLOCKS = 5_000_000
+"""Reading takes about 200 bytes for each."""
 _LATEST_TIMESTAMP = 1e14
 """In milliseconds, the year 5138. Unix time in microseconds is beyond it."""
 
@@ -50,6 +52,9 @@ def build_trace(requests: Iterable[tuple[float, Sequence[Hashable]]]) -> list[Vi
         block = -1
         if blocks := [block := numbers.setdefault((block, each), len(numbers)) for each in ids]:
             trace.append(Visit(seconds, blocks))
+        if len(numbers) > MAX_DISTINCT_BLOCKS:
+            limit = f"{MAX_DISTINCT_BLOCKS:,} distinct blocks"
+            raise TraceError(f"A trace has at most {limit}. Replay a part of it.")
     return sorted(trace, key=attrgetter("seconds"))
 
 
