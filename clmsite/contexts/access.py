@@ -1,6 +1,5 @@
 """What a key may do with contexts, and how /v1 words a refusal."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,10 +8,8 @@ from django.db import Error as DatabaseFailure
 from clm_engine.errors import InvalidRequestError
 from clmsite.contexts.errors import ContextError
 from clmsite.contexts.models import Context
-from clmsite.gateway.errors import ApiError
+from clmsite.gateway.errors import ApiError, database_away
 from clmsite.tenants.access import Caller
-
-logger = logging.getLogger(__name__)
 
 
 def may_use(caller: Caller, context: Context) -> bool:
@@ -42,6 +39,5 @@ def refusals() -> Iterator[None]:
     except InvalidRequestError as error:
         raise ApiError(400, str(error), code=error.code, param=error.param) from None
     except DatabaseFailure as error:
-        logger.warning("Cannot use a context: %s", error)
         message = "Contexts are in the database, which is away. Try again."
-        raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+        raise database_away(message, error) from None

@@ -1,11 +1,14 @@
 """Refusals and failures, in the shape that OpenAI clients expect."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from django.http import HttpResponse
+
+logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -45,6 +48,12 @@ class ApiError(Exception):
 def no_worker() -> ApiError:
     message = "No worker is ready: the model may be loading. Try again in a few seconds."
     return ApiError(503, message, code="worker_unavailable", retry_after=2)
+
+
+def database_away(message: str, cause: Exception) -> ApiError:
+    """The cause goes to the log only, since it may name hosts and users."""
+    logger.warning("%s (%s)", message, cause)
+    return ApiError(503, message, code="database_unavailable", retry_after=5)
 
 
 def internal_error() -> ApiError:

@@ -1,7 +1,6 @@
 """`POST /v1/feedback`: whether the task of a reply's conversation was completed."""
 
 import asyncio
-import logging
 from typing import Annotated, Any
 
 import msgspec
@@ -12,12 +11,10 @@ from clm_engine.errors import InvalidRequestError
 from clmsite.experiments.feedback import set_flag
 from clmsite.experiments.selectors import reply_of
 from clmsite.gateway import json_body
-from clmsite.gateway.errors import ApiError
+from clmsite.gateway.errors import ApiError, database_away
 from clmsite.history.database import query
 from clmsite.monitoring import recorder
 from clmsite.tenants.access import Caller
-
-logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 64 * 1024
 PAUSES_SECONDS = (0, 0.15, 0.35, 0.5, 1)
@@ -43,9 +40,8 @@ async def accept(caller: Caller, body: bytes) -> dict[str, Any]:
             if await query(_store, caller.tenant_id, given):
                 return {"id": given.id, "object": "feedback", "completed": given.completed}
         except DatabaseFailure as error:
-            logger.warning("Cannot store feedback: %s", error)
             message = "Feedback is kept in the database, which is away. Send it again."
-            raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+            raise database_away(message, error) from None
     message = f"There is no finished reply `{given.id}`. Send the `id` of a chat completion."
     raise ApiError(404, message, code="reply_not_found", param="id")
 

@@ -78,8 +78,7 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     )
     check_request(request, model.info, tokenised=True)
     record.parameters = _parameters(sampling, policy)
-    salt = chat.cache_salt or ""
-    misses.watch(exchange, misses.Sent(request, model.info, messages, chat.offer.tools, salt))
+    misses.watch(exchange, misses.Sent(request, model.info, messages, chat.offer.tools, visit.salt))
     return chat, request
 
 

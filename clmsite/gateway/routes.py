@@ -12,7 +12,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from clmsite.contexts import endpoints
 from clmsite.gateway import catalog, chat, feedback, metrics, sessions
-from clmsite.gateway.errors import ApiError, internal_error, json_response, wrong_method
+from clmsite.gateway.errors import (
+    ApiError,
+    database_away,
+    internal_error,
+    json_response,
+    wrong_method,
+)
 from clmsite.gateway.http import Call, Receive, Scope, Send, send_response
 from clmsite.tenants.access import Caller, authenticate
 
@@ -126,9 +132,8 @@ async def _caller(call: Call) -> Caller:
     try:
         caller = await authenticate(token)
     except DatabaseFailure as error:
-        logger.warning("Cannot check a key against the database: %s", error)
         message = "The key cannot be checked, because the database is away."
-        raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+        raise database_away(message, error) from None
     if caller is None:
         raise ApiError(401, "This API key is unknown or revoked.", code="invalid_api_key")
     return caller

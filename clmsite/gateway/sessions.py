@@ -1,7 +1,6 @@
 """`clm.session`: the server keeps the history, and the client sends only the new turn."""
 
 import asyncio
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from django.db import Error as DatabaseFailure
 
 from clm_engine.errors import InvalidRequestError
 from clmsite.gateway import bodies
-from clmsite.gateway.errors import ApiError
+from clmsite.gateway.errors import ApiError, database_away
 from clmsite.gateway.exchange import Exchange
 from clmsite.gateway.messages import ChatMessage, plain_messages, stored_messages
 from clmsite.gateway.schema import ChatRequest
@@ -22,8 +21,6 @@ from clmsite.history import selectors, services
 from clmsite.history.database import query
 from clmsite.history.models import MAX_NAME_CHARS, Session
 from clmsite.tenants.access import Caller
-
-logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -145,9 +142,8 @@ async def _query(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     try:
         return await query(work, *args, **kwargs)
     except DatabaseFailure as error:
-        logger.warning("Cannot use a session: %s", error)
         message = "Sessions are in the database, which is away. Nothing was changed."
-        raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+        raise database_away(message, error) from None
 
 
 def _not_found(name: str) -> ApiError:

@@ -1,6 +1,5 @@
 """`clm.template` and `clm.variables`: the server writes the messages that open a conversation."""
 
-import logging
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -10,7 +9,7 @@ from django.db import Error as DatabaseFailure
 from clm_engine.context.planner import PINNED
 from clm_engine.errors import InvalidRequestError
 from clm_engine.templating.errors import LimitError, TemplateError, VariableError, quoted
-from clmsite.gateway.errors import ApiError
+from clmsite.gateway.errors import ApiError, database_away
 from clmsite.gateway.messages import ChatMessage, plain_text
 from clmsite.gateway.schema import ChatRequest
 from clmsite.gateway.stages import timed
@@ -18,8 +17,6 @@ from clmsite.layers.visit import Visit
 from clmsite.monitoring.models import RequestRecord
 from clmsite.prompts import serving
 from clmsite.workers.interface import ServedModel
-
-logger = logging.getLogger(__name__)
 
 _SYSTEM = ("system", "developer")
 _MAX_NAMES_SHOWN, _MAX_CHARS_SHOWN = 20, 120
@@ -63,9 +60,8 @@ async def apply(
     except TemplateError as error:
         raise _refusal(error, ignored) from None
     except DatabaseFailure as error:
-        logger.warning("Cannot load a template: %s", error)
         message = "The template is in the database, which is away."
-        raise ApiError(503, message, code="database_unavailable", retry_after=5) from None
+        raise database_away(message, error) from None
 
     opening = [ChatMessage(each["role"], each["content"]) for each in filled.messages]  # type: ignore[arg-type]
     system = list(takewhile(lambda each: each.role in _SYSTEM, chat.messages))
