@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from clm_engine.device_sampler import BLOCK, sample_on_device
 from clm_engine.grammar.constraint import Constraint
@@ -22,6 +21,8 @@ from clm_engine.protocol import SamplingParams
 
 _COLDEST = 1e-5
 _LIKELY_NUCLEUS = 256
+_BLOCK_LEAD = math.log(BLOCK + 1)
+"""More than a block's log-sum-exp can exceed its best score by."""
 
 
 class SamplingState:
@@ -96,11 +97,11 @@ def sample(logits: Tensor, rows: Sequence[Row]) -> list[Sample]:
             _constrain(logits[at], row)
         if not row.state.greedy:
             _temper_and_truncate(logits[at], row.state.params)
-    tokens = _choose(logits, rows)
-    samples = [Sample(token) for token in tokens.tolist()]
+    tokens = _choose(logits.numpy(force=True), rows)
+    samples = [Sample(token) for token in tokens]
     if logprobs is not None:
         wanted = [rows[at].state.params.logprobs or 0 for at in reported]
-        chosen = logprobs.gather(1, tokens[reported].clamp(min=0)[:, None])[:, 0].tolist()
+        chosen = logprobs[range(len(reported)), [max(tokens[at], 0) for at in reported]].tolist()
         values, ids = (part.tolist() for part in logprobs.topk(max(wanted)))
         for index, at in enumerate(reported):
             samples[at].logprob = chosen[index]
@@ -143,23 +144,28 @@ def _nucleus_floor(scores: Tensor, top_p: float) -> Tensor:
     return best[below.clamp(max=len(best) - 1)]
 
 
-def _choose(scores: Tensor, rows: Sequence[Row]) -> Tensor:
+def _choose(scores: np.ndarray, rows: Sequence[Row]) -> list[int]:
+    """In NumPy, whose small operations cost a fraction of PyTorch's."""
+    tokens = scores.argmax(-1)  # That of a NaN, if there is one.
+    finite = np.isfinite(scores[np.arange(len(rows)), tokens])
+    if random := [at for at, row in enumerate(rows) if finite[at] and not row.state.greedy]:
+        drawn_from = scores if len(random) == len(rows) else scores[random]
+        tokens[random] = _draw(drawn_from, [rows[at] for at in random])
+    chosen: list[int] = np.where(finite, tokens, -1).tolist()
+    return chosen
+
+
+def _draw(scores: np.ndarray, rows: Sequence[Row]) -> np.ndarray:
     if padding := -scores.shape[1] % BLOCK:
-        scores = functional.pad(scores, (0, padding), value=-math.inf)
-    blocks = scores.reshape(len(scores), -1, BLOCK)
-    block_scores = blocks.amax(-1)
-    finite = block_scores.amax(-1).isfinite()
+        scores = np.pad(scores, ((0, 0), (0, padding)), constant_values=-math.inf)
+    blocks = scores.reshape(len(rows), -1, BLOCK)
     count = blocks.shape[1]
-    token_noise: Tensor | float = 0.0
-    if random := [at for at, row in enumerate(rows) if not row.state.greedy]:
-        noise = np.zeros((len(rows), count + BLOCK), np.float32)
-        for at in random:
-            noise[at] = rows[at].state.noise(len(rows[at].assumed), count + BLOCK)
-            block_scores[at] = blocks[at].logsumexp(-1)
-        block_noise, token_noise = (
-            torch.from_numpy(noise).to(scores.device).tensor_split([count], 1)
-        )
-        block_scores += block_noise
-    block = block_scores.argmax(-1)
-    within = blocks.gather(1, block[:, None, None].expand(-1, 1, BLOCK))[:, 0] + token_noise
-    return torch.where(finite, block * BLOCK + within.argmax(-1), -1)
+    noise = np.array([row.state.noise(len(row.assumed), count + BLOCK) for row in rows], np.float32)
+    block_noise, token_noise = noise[:, :count], noise[:, count:]
+    # A block scores at least its best token, and little more. Only those that can win are summed.
+    best = torch.from_numpy(blocks).amax(-1).numpy()
+    can_win = best + _BLOCK_LEAD + block_noise >= (best + block_noise).max(-1, keepdims=True)
+    best[can_win] = torch.from_numpy(blocks[can_win]).logsumexp(-1).numpy()
+    block = (best + block_noise).argmax(-1)
+    within = blocks[np.arange(len(rows)), block] + token_noise
+    return np.asarray(block * BLOCK + within.argmax(-1))
