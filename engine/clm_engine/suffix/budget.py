@@ -13,10 +13,16 @@ MAX_DRAFT_TOKENS = 16
 _ROW_COUNTS = {"cpu": (1, 2, 4, 8, 12, 24, 64), "cuda": (1, 4, 16, 64, 128, 256)}
 """More rows cost what the last ones did, so those must be past where memory hides arithmetic."""
 _CONTEXT, _CONTEXT_ROWS = 2048, 24
-_ROUNDS, _SECONDS_FOR_ROUNDS = 4, 1.0
+_ROUNDS, _SECONDS_FOR_ROUNDS = 8, 1.0
 _ROW_OVERHEAD = 200e-6
 """Seconds of drafting and sampling for each row, outside the pass."""
 _SMOOTHING = 0.02
+_CROWD = 8
+"""With fewer sequences, making their drafts is too small a part of a step to be worth saving."""
+_WORTHWHILE_SPEEDUP = 1.2
+"""A crowd loses a smaller gain to the making of drafts, and to the error of the measured cost."""
+_REST_STEPS = 15
+_CROWD_SMOOTHING = 0.25
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,15 @@ class DraftBudget:
         self.cost = cost
         self._speedup = 1.0
         self._longest = 0
+        self._crowd_speedup = _WORTHWHILE_SPEEDUP
+        self._rested = 0
+
+    def rests(self, sequences: int) -> bool:
+        """Whether this step makes no drafts. While they do not pay, few steps try them."""
+        in_vain = sequences >= _CROWD and self._crowd_speedup < _WORTHWHILE_SPEEDUP
+        idle = in_vain and self._rested < _REST_STEPS
+        self._rested = self._rested + 1 if idle else 0
+        return idle
 
     def worth_proposing(self, sequences: int) -> int:
         """Under load, long drafts would take time to make and then be cut."""
@@ -112,6 +127,8 @@ class DraftBudget:
                 best_speedup = (1 + expected / sequences) / (1 + extra / plain)
         # A token is worth the time that one takes with drafts, which they themselves shorten.
         self._speedup += _SMOOTHING * (best_speedup - self._speedup)
+        if sequences >= _CROWD:
+            self._crowd_speedup += _CROWD_SMOOTHING * (best_speedup - self._crowd_speedup)
         lengths = [0] * sequences
         for _, owner in ranked[:best_count]:
             lengths[owner] += 1

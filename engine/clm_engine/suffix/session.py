@@ -109,7 +109,8 @@ class DraftSession:
     ) -> None:
         """Record a step that checked the first `checked` tokens of `draft` and gave `emitted`.
 
-        Every source learns from every token, whether or not its guess was checked.
+        `emitted` may go on through later steps that load left without a draft. Every source learns
+        from every token, whether or not its guess was checked.
         """
         self._credit(draft, checked, emitted, under_load)
         for token in emitted:
@@ -126,6 +127,8 @@ class DraftSession:
 
     def _credit(self, draft: Draft, checked: int, emitted: Sequence[int], under_load: bool) -> None:
         position = len(self._history) - self._reply_start
+        if under_load:
+            self._cut_by_load.update(range(position + len(draft.tokens), position + len(emitted)))
         for source, _ in draft.origins[:checked]:
             self._drafts[source].proposed += 1
         for offset, (guessed, token) in enumerate(zip(draft.tokens, emitted, strict=False)):
@@ -143,8 +146,6 @@ class DraftSession:
             self._drafts[source].accepted += 1
             if pattern_id:
                 self._patterns[pattern_id].passes_saved += 1
-        if under_load and not draft.tokens:
-            self._cut_by_load.add(position)
 
     def phrase_ahead(self) -> PhraseAhead | None:
         """The rest of a `splice` pattern that the reply has unambiguously entered."""

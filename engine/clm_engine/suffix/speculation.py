@@ -32,6 +32,13 @@ class _Progress:
     checked: int = 0
     under_load: bool = False
 
+    def catch_up(self, reply: Reply) -> None:
+        """Tell the session what is new."""
+        if emitted := reply.tokens[self.told :]:
+            self.session.advance(self.draft, self.checked, emitted, under_load=self.under_load)
+            self.told = len(reply.tokens)
+            self.draft, self.checked, self.under_load = Draft(), 0, False
+
 
 class Speculator:
     def __init__(self, model: Model, cache: KVCache, window: int) -> None:
@@ -77,10 +84,16 @@ class Speculator:
     def draft(self, token_counts: Mapping[Reply, int]) -> dict[Reply, list[int]]:
         """Tokens for the pass to check after each decoding reply's newest one."""
         decoding = [reply for reply in token_counts if reply.gap == 1]
-        drafting = {reply: progress for reply in decoding if (progress := self._catch_up(reply))}
+        drafting = {reply: progress for reply in decoding if (progress := self._follow(reply))}
         if not drafting:
             return {}
+        if self.budget.rests(len(decoding)):
+            # The sessions catch up later, which costs much less than a token at a time.
+            for progress in drafting.values():
+                progress.under_load = True
+            return {}
         for reply, progress in drafting.items():
+            progress.catch_up(reply)
             limit = min(self.budget.worth_proposing(len(decoding)), reply.remaining - 1)
             progress.draft = progress.session.propose(limit)
             if constraint := reply.sampling.constraint:
@@ -109,9 +122,10 @@ class Speculator:
         """Splice the phrase that the reply has entered, where that is allowed."""
         if not (self._splicer and _may_splice(reply)):
             return
-        progress = self._catch_up(reply)
+        progress = self._follow(reply)
         assert progress is not None
         assert progress.splice is not None
+        progress.catch_up(reply)
         self._splicer.review(reply, progress.splice)
         phrase = None if reply.finished else progress.session.phrase_ahead()
         if phrase and self._splicer.splice(reply, progress.splice, phrase):
@@ -124,8 +138,8 @@ class Speculator:
         """Put what drafts and splices did into the reply's summary."""
         if reply not in self._progress:
             return
-        self._catch_up(reply)
         progress, summary = self._progress.pop(reply), reply.summary
+        progress.catch_up(reply)
         summary.drafts, summary.patterns = progress.session.finish()
         summary.drafts.pop(_SPLICED, None)
         for pattern_id, spliced in progress.splice.tallies.items() if progress.splice else ():
@@ -139,8 +153,8 @@ class Speculator:
             cut = inside[_TOKENS_TO_ENTER]
             del draft.tokens[cut:], draft.chances[cut:], draft.origins[cut:]
 
-    def _catch_up(self, reply: Reply) -> _Progress | None:
-        """Tell the reply's session what is new. It starts late, not to delay the first token."""
+    def _follow(self, reply: Reply) -> _Progress | None:
+        """A reply's session starts late, not to delay its first token."""
         progress = self._progress.get(reply)
         if progress is None:
             if self._drafter is None or reply.request.suffix.mode == "off":
@@ -150,12 +164,6 @@ class Speculator:
                 told=len(reply.request.prompt),
                 splice=SpliceState() if _may_splice(reply) else None,
             )
-        if emitted := reply.tokens[progress.told :]:
-            progress.session.advance(
-                progress.draft, progress.checked, emitted, under_load=progress.under_load
-            )
-            progress.told = len(reply.tokens)
-            progress.draft, progress.checked, progress.under_load = Draft(), 0, False
         return progress
 
 

@@ -43,6 +43,27 @@ def test_the_likeliest_tokens_of_a_batch_go_first():
     assert DraftBudget(COST).choose([[0.1] * 4, [0.99] * 4, []], [100] * 3) == [0, 4, 0]
 
 
+def drafting_steps(budget, sequences, chances, steps=64):
+    drafted = 0
+    for _ in range(steps):
+        if not budget.rests(sequences):
+            budget.choose([chances] * sequences, [100] * sequences)
+            drafted += 1
+    return drafted
+
+
+def test_a_crowd_seldom_makes_drafts_that_do_not_pay_and_resumes_when_they_do():
+    budget = DraftBudget(PassCost((1, 64), (0.02, 0.03)))
+    assert drafting_steps(budget, 16, [0.01]) == 4
+    assert drafting_steps(budget, 16, [0.9] * 4) == 64
+
+
+def test_a_few_streams_draft_at_once_after_a_crowd():
+    budget = DraftBudget(COST)
+    drafting_steps(budget, 32, FADING, steps=5)
+    assert drafting_steps(budget, 4, []) == 64
+
+
 def test_measured_cost_grows_with_rows_in_any_window():
     backend = ReferenceBackend(tiny_spec(), RandomWeights(tiny_spec()), torch.device("cpu"))
     backend.allocate_pool(4)

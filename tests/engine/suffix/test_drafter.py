@@ -232,6 +232,11 @@ class TestAccounts:
         assert sources == {}
         assert (patterns["closing"].hits, patterns["closing"].misses) == (0, {"load": 1})
 
+    def test_a_phrase_said_while_load_stopped_all_drafts_is_a_miss_for_that_reason(self):
+        session = begin(drafter_with(closing=CLOSING))
+        session.advance(session.propose(0), 0, [*encode(f"Done. {CLOSING}"), END], under_load=True)
+        assert session.finish()[1]["closing"].misses == {"load": 1}
+
     def test_only_checked_tokens_count_as_proposed(self):
         session = begin(drafter_with(closing=CLOSING), "Is there")
         draft = session.propose(8)

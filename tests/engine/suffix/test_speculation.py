@@ -70,6 +70,17 @@ def test_no_part_of_a_stop_shows_in_logprobs(engine, chat):
     assert output.text.endswith("Tuesday")
 
 
+def test_a_crowd_that_makes_no_drafts_says_the_same_and_counts_its_misses(model, chat, monkeypatch):
+    monkeypatch.setattr(speculation, "measure_cost", lambda *_: PassCost((1, 2), (1.0, 2.0)))
+    engine = Engine(CONFIG, model)
+    approve(engine)
+    plain = run(engine, chat(), max_tokens=14)
+    crowd = [request(chat(), suffix=VERIFY, max_tokens=14) for _ in range(8)]
+    for output in engine.generate(crowd):
+        assert visible(output) == visible(plain)
+        assert output.finish.patterns["days"].misses == {"load": 1}
+
+
 def test_an_approved_phrase_saves_passes_and_is_credited(engine, chat):
     plain = run(engine, chat())
     approve(engine)
