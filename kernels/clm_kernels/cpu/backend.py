@@ -27,7 +27,8 @@ class _Model(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int32) for name in ("layer_count", "hidden", "intermediate")),
         *((name, ctypes.c_int32) for name in ("heads", "kv_heads", "head_dim")),
-        *((name, ctypes.c_int32) for name in ("vocab", "max_positions", "pages", "threads")),
+        *((name, ctypes.c_int32) for name in ("vocab", "max_positions", "threads")),
+        *((name, ctypes.c_int32) for name in ("pages", "page_stride")),
         ("norm_eps", ctypes.c_float),
         ("layers", ctypes.POINTER(_Layer)),
         *((name, ctypes.c_void_p) for name in ("embedding", "head", "final_norm", "rope", "pool")),
@@ -75,6 +76,7 @@ class CpuBackend(Backend):
     def allocate_pool(self, pages: int) -> None:
         self._pool = Pool(self.spec, self.dtype, pages)
         self._model.pool, self._model.pages = self._pool.data.data_ptr(), pages
+        self._model.page_stride = self._pool.page_stride
 
     def forward(self, batch: Batch) -> Tensor:
         for source, target in batch.page_copies:

@@ -57,8 +57,11 @@ class WeightPacker:
 
 class Pool:
     def __init__(self, spec: DecoderSpec, dtype: torch.dtype, pages: int) -> None:
-        shape = (spec.layers, 2, spec.kv_heads, pages, spec.head_dim * PAGE_TOKENS)
-        self.data = huge_zeros(shape, dtype)
+        # With an odd stride, the heads reach a fresh huge page one by one. All at once, clearing
+        # those pages would stall a step for up to half a second.
+        self.page_stride = pages | 1
+        shape = (spec.layers, 2, spec.kv_heads, self.page_stride, spec.head_dim * PAGE_TOKENS)
+        self.data = huge_zeros(shape, dtype)[:, :, :, :pages]
         self._pair = pair = _pair(dtype)
         keys = self.data[:, 0].unflatten(3, (spec.head_dim // pair, PAGE_TOKENS, pair))
         values = self.data[:, 1].unflatten(3, (-1, PAGE_TOKENS // pair, WIDTH, pair))

@@ -12,7 +12,8 @@ typedef struct {
 
 typedef struct {
     int32_t layer_count, hidden, intermediate, heads, kv_heads, head_dim;
-    int32_t vocab, max_positions, pages, threads;
+    int32_t vocab, max_positions, threads;
+    int32_t pages, page_stride; // The stride is from one head's pages to the next's.
     float norm_eps;
     const Layer *layers;
     const stored *embedding, *head;
@@ -33,5 +34,5 @@ INLINE long page_size(const Model *model) { return (long)model->head_dim * PAGE_
 
 INLINE stored *head_pool(const Model *model, int layer, int kind, int kv_head) {
     long index = (layer * 2L + kind) * model->kv_heads + kv_head;
-    return model->pool + index * model->pages * page_size(model);
+    return model->pool + index * model->page_stride * page_size(model);
 }
