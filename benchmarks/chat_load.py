@@ -18,7 +18,9 @@ import httpx
 
 KEY = "clm-key-for-benchmarks"
 CLM = [sys.executable, "-c", "from clmsite.cli import main; main()"]
-Messages = list[dict[str, str]]
+PUBLISH_SECONDS = 5
+"""By then a record is in the request log, and a whitelist has reached the worker."""
+Messages = list[dict[str, Any]]
 
 
 @dataclass
@@ -114,14 +116,47 @@ def clm_settings(folder: str, model: str, pool_tokens: int) -> dict[str, str]:
     }
 
 
+def patterns(settings: dict[str, str], *arguments: str, stdin: str | None = None) -> Any:
+    command = [*CLM, "patterns", *arguments, "--json"]
+    return json.loads(
+        subprocess.check_output(command, env=os.environ | settings, input=stdin, text=True)
+    )
+
+
+def learn_whitelist(
+    server: Endpoint, settings: dict[str, str], system: str, conversations: list[list[str]]
+) -> None:
+    """Approves every phrase that recurs in the model's replies to these conversations alone."""
+    _, responses = server.replay(system, conversations, clients=16, max_tokens=48)
+    asked = [(str(index), turn) for index, turns in enumerate(conversations) for turn in turns]
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as log:
+        for (session, turn), response in zip(asked, responses, strict=True):
+            exchange = {"session_id": session, "user": turn, "bot": text_of(response)}
+            print(json.dumps(exchange), file=log, flush=True)
+        mined = patterns(settings, "mine", log.name, "--approve-top", "1000")
+    print(f"{mined['approved']} patterns from {mined['replies']} replies", file=sys.stderr)
+    time.sleep(PUBLISH_SECONDS)
+
+
+def records(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
 def support_policy(data: Path) -> str:
-    with (data / "agent_tau2_retail.jsonl").open(encoding="utf-8") as lines:
-        return json.loads(next(lines))["messages"][0]["content"]
+    return records(data / "agent_tau2_retail.jsonl")[0]["messages"][0]["content"]
+
+
+def exchanges(log: Path, turns: int) -> list[list[tuple[str, str]]]:
+    """The opening questions and recorded replies of each conversation that has so many."""
+    sessions: dict[str, list[tuple[str, str]]] = {}
+    for record in records(log):
+        sessions.setdefault(record["session_id"], []).append((record["user"], record["bot"]))
+    return [said[:turns] for said in sessions.values() if len(said) >= turns]
 
 
 def user_turns(log: Path, turns: int) -> list[list[str]]:
-    """The opening turns of each conversation that has so many."""
-    sessions: dict[str, list[str]] = {}
-    for record in map(json.loads, log.read_bytes().splitlines()):
-        sessions.setdefault(record["session_id"], []).append(record["user"])
-    return [said[:turns] for said in sessions.values() if len(said) >= turns]
+    return [[question for question, _ in said] for said in exchanges(log, turns)]
+
+
+def markdown_row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"

@@ -17,7 +17,7 @@ from typing import Any
 
 import django
 import numpy as np
-from chat_load import CLM, clm_settings, serve, support_policy
+from chat_load import CLM, clm_settings, records, serve, support_policy
 
 from clm_engine.model.files import resolve_model
 from clm_engine.protocol import EngineInfo
@@ -33,10 +33,6 @@ ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 QUESTIONS = 8000
 HELD_OUT = 1000
 THRESHOLD = 0.85
-
-
-def records(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def prepare(options: argparse.Namespace) -> dict[str, Any]:

@@ -5,9 +5,6 @@ python benchmarks/suffix_live.py DATA_FOLDER [--model M] [--system policy|short]
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -16,13 +13,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from chat_load import CLM, Endpoint, clm_settings, serve, support_policy, text_of, user_turns
+from chat_load import (
+    CLM,
+    PUBLISH_SECONDS,
+    Endpoint,
+    clm_settings,
+    learn_whitelist,
+    markdown_row,
+    patterns,
+    serve,
+    support_policy,
+    text_of,
+    user_turns,
+)
 
 SHORT_SYSTEM = "You are a support assistant for bookings and orders. Answer briefly and politely."
 TOPICS = ["a lighthouse", "a lost dog", "the first snow", "an old map", "a night train", "a storm"]
 TRAINING_CONVERSATIONS = 64
-PUBLISH_SECONDS = 5
-Tally = dict[str, Counter[str]]
+Tally = dict[tuple[str, str], Counter[str]]
 
 
 class Trial:
@@ -49,7 +57,7 @@ class Trial:
             settings = {"cache_salt": suffix, "clm": {"suffix": suffix}, **options}
             self.server.converse(system, ["Hello"], **{**settings, "max_tokens": 1})
             rate, replies[suffix] = self.server.replay(system, talks, clients, **settings)
-            tally = self.tallies[f"{work}, {mode}"]
+            tally = self.tallies[work, mode]
             for response in replies[suffix]:
                 tokens, clm = response["usage"]["completion_tokens"], response["clm"]
                 # Alone, decoding is timed. Among others, the whole replay is.
@@ -61,26 +69,14 @@ class Trial:
         for plain, reused in zip(replies["off"], replies[mode], strict=True):
             tally["replies"] += 1
             tally["same"] += text_of(plain) == text_of(reused)
-            tally["tokens"] += reused["usage"]["completion_tokens"]
-            tally["passes"] += reused["clm"]["forward_passes"]
-            tally["spliced"] += reused["clm"]["spliced_tokens"]
 
     def table(self) -> Iterator[str]:
-        yield "| work | off, tokens/s | on | ratio | tokens per pass | same replies | spliced |"
-        for name, tally in self.tallies.items():
-            off, on = (tally[f"{m} tokens"] / tally[f"{m} s"] for m in ("off", name.split()[-1]))
-            yield (
-                f"| {name} | {off:.0f} | {on:.0f} | {on / off:.2f} "
-                f"| {tally['tokens'] / tally['passes']:.2f} "
-                f"| {tally['same']} of {tally['replies']} | {tally['spliced']} |"
-            )
-
-
-def patterns(settings: dict[str, str], *arguments: str, stdin: str | None = None) -> Any:
-    command = [*CLM, "patterns", *arguments, "--json"]
-    return json.loads(
-        subprocess.check_output(command, env=os.environ | settings, input=stdin, text=True)
-    )
+        yield "| work | mode | speed against `off` | replies that are the same |"
+        yield "| --- | --- | ---: | ---: |"
+        for (work, mode), tally in self.tallies.items():
+            off, on = (tally[f"{m} tokens"] / tally[f"{m} s"] for m in ("off", mode))
+            same = f"{tally['same']} of {tally['replies']}"
+            yield markdown_row(work.capitalize(), f"`{mode}`", f"{on / off:.2f}x", same)
 
 
 def run(server: Endpoint, settings: dict[str, str], options: argparse.Namespace) -> Trial:
@@ -90,12 +86,7 @@ def run(server: Endpoint, settings: dict[str, str], options: argparse.Namespace)
     def take(count: int) -> list[list[str]]:
         return list(islice(unseen, count))
 
-    server.replay(system, take(TRAINING_CONVERSATIONS), clients=8, max_tokens=48)
-    time.sleep(PUBLISH_SECONDS)
-    mined = patterns(settings, "mine", "--approve-top", "1000")
-    print(f"{mined['approved']} patterns from {mined['replies']} replies", file=sys.stderr)
-    time.sleep(PUBLISH_SECONDS)
-
+    learn_whitelist(server, settings, system, take(TRAINING_CONVERSATIONS))
     trial = Trial(server)
     for index in range(options.rounds):
         trial.compare("support, 1 client", "verify", system, take(3), 1, max_tokens=48)
@@ -127,7 +118,7 @@ def main() -> None:
     parser.add_argument("--min-confidence", type=float, default=0.85)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data_dir:
-        settings = clm_settings(data_dir, options.model, pool_tokens=32768)
+        settings = clm_settings(data_dir, options.model, pool_tokens=16384)
         with serve([*CLM, "serve"], options.model, settings) as server:
             print(*run(server, settings, options).table(), sep="\n")
 
