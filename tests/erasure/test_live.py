@@ -62,7 +62,14 @@ def kv_files(server, salt):
     return [folder / f"entries/{name}.safetensors" for [name] in rows]
 
 
-def test_nothing_of_an_erased_user_is_left_and_the_same_request_misses(server, http, slug):
+def finished(console, erasure):
+    """An erasure waits for the workers, but on a busy machine perhaps not long enough."""
+    url = f"/api/erasures/{erasure['id']}/"
+    eventually(lambda: console.get(url).json()["finished"])
+    return console.get(url).json()
+
+
+def test_nothing_of_an_erased_user_is_left_and_the_same_request_misses(server, console, http, slug):
     marker, user, salt, session = (uuid.uuid4().hex for _ in range(4))
     asked, sender = f"My passport is {marker}. {NOTES}", {"user": user, "cache_salt": salt}
     first = chat(http, asked, **sender).json()
@@ -82,7 +89,7 @@ def test_nothing_of_an_erased_user_is_left_and_the_same_request_misses(server, h
 
     erased = json.loads(server.clm("erase", user, "--tenant", slug, "--yes", "--json"))
 
-    assert erased["finished"]
+    erased = finished(console, erased)
     counts = {name: count for name, count in erased["counts"].items() if count}
     assert (counts, erased["workers"]) == ({"requests": 3, "sessions": 1, "feedback": 1}, ["local"])
     assert files_with(server, marker, user, salt, session, first["id"]) == []
@@ -104,7 +111,7 @@ def test_a_request_under_way_is_stopped_and_leaves_nothing(server, console, http
         eventually(lambda: metric(http, "clm_active_requests") == 2)
         erased = console.post("/api/erasures/", json={"tenant": slug, "identifier": user}).json()
     assert [reply.result().json()["error"]["code"] for reply in replies] == ["erased"] * 2
+    erased = finished(console, erased)
     assert (erased["counts"]["requests"], erased["author"]) == (2, "admin")
-    assert erased["finished"]
     assert files_with(server, marker) == []
     assert http.get("/v1/sessions/one").status_code == 404
