@@ -27,7 +27,7 @@ class Plan:
     device: str = "cpu"
     """A worker takes nearly all of its GPU's memory, so training stays off it unless told."""
     output: Path | None = None
-    general_text: str = ""
+    general_text: str | None = None
 
     def check(self, has_file: bool) -> None:
         if self.part == Part.TRUNCATOR and not has_file:

@@ -15,8 +15,7 @@ from django.core.exceptions import ValidationError
 from django.core.files.uploadedfile import UploadedFile
 from django.utils import timezone
 
-from clm_engine.context.evaluation import Embed, Quiz, read_chats
-from clm_engine.context.trained_truncator import TrainedTruncator
+from clm_engine.context.evaluation import Embed, read_chats
 from clm_engine.heads.artifact import Score
 from clm_engine.heads.progress import Progress, stage
 from clm_engine.heads.splitting import digest, split_log
@@ -116,9 +115,7 @@ def evaluate(head: Head, file: Path, model: str, progress: Progress) -> Score:
 
         if log:
             return suffix.evaluate(artifact, log, Reader.of(artifact, model), report)
-        chats, measure, embed = read_chats(file), _counter(model), _embed()
-        quizzes = [Quiz(chat, measure, embed) for chat in chats]
-        return truncator.score(TrainedTruncator(artifact.tensors), quizzes)
+        return truncator.evaluate(artifact, read_chats(file), _counter(model), _embed(), report)
 
 
 def _train_heads(tenant: Tenant, file: Path | None, plan: Plan, progress: Progress) -> "Trained":

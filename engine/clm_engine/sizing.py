@@ -58,12 +58,16 @@ def _pool_bytes(backend: Backend, config: EngineConfig) -> int:
 
 def host_bytes() -> int:
     """What KV may take of the host's memory."""
+    return int(free_host_bytes() * _SHARE_OF_FREE_HOST_MEMORY)
+
+
+def free_host_bytes() -> int:
     import psutil  # GPU hosts need not have it.
 
     free = psutil.virtual_memory().available
     if limit := _cgroup_numbers("memory.max"):
         free = min(free, limit[0] - psutil.Process().memory_info().rss)
-    return int(max(free, 0) * _SHARE_OF_FREE_HOST_MEMORY)
+    return int(max(free, 0))
 
 
 def _cgroup_numbers(name: str) -> list[int]:

@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 
@@ -24,7 +26,8 @@ def tiny(tmp_path_factory):
     return str(save_tiny_model(tmp_path_factory.mktemp("heads") / "tiny"))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture
+@cache  # Database tests run first, so a package's fixture would be made twice.
 def trained():
     """Both heads, for the real model."""
     material = Material(split_log(samples.log()))

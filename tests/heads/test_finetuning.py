@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from clm_engine.engine import Engine
-from clm_engine.heads import fitting
+from clm_engine.heads import finetuning, fitting
 from clm_engine.heads.artifact import HeadsError
 from clm_engine.heads.finetuning import Finetuning, finetune
 from clm_engine.heads.joint import Joint
@@ -67,3 +67,11 @@ def test_it_thaws_in_stages_resumes_exactly_and_writes_a_model_that_serves(tmp_p
     assert not base.matches(engine.info.identity)
     with pytest.raises(HeadsError, match="already exists"):
         finetune(material, base, plan, samples.quiet)
+
+
+def test_it_does_not_start_without_the_memory_and_leaves_nothing(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(finetuning, "free_host_bytes", lambda: 1 << 20)
+    material, plan = Material(split_log(samples.log())), Finetuning(output=tmp_path / "new" / "a")
+    with pytest.raises(HeadsError, match=r"takes 0\.1 GB of memory, and cpu has 0\.0 GB free"):
+        finetune(material, identify(tiny), plan, samples.quiet)
+    assert not any(plan.output.parent.iterdir())

@@ -52,6 +52,17 @@ def test_evaluate_scores_the_newest_version_and_refuses_another_model(store, tmp
             clm("heads", *verb, "--model", tiny)
 
 
+def test_train_advises_activating_only_what_beats_its_default(store, monkeypatch):
+    good, poor = store(), store("friendliness")
+    score = replace(poor.description.score, trained=0.1, baseline=0.2)
+    poor.description = replace(poor.description, score=score)
+    monkeypatch.setattr(training, "train", lambda *_: training.Outcome([good, poor], []))
+    call_command("heads", "train", "--tenant", "acme", stdout=(out := io.StringIO()))
+    *_, verdict, advice = out.getvalue().splitlines()
+    assert verdict.endswith("Keep the default.")
+    assert advice.endswith("clm heads activate suffix --tenant acme")
+
+
 def test_activation_is_a_policy_version_and_rolls_back(store, tenant):
     store(), store()
     with pytest.raises(CommandError, match="nothing to roll back"):

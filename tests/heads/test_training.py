@@ -1,11 +1,13 @@
 import random
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 
-from clm_engine.heads import friendliness, metrics, suffix
+from clm_engine.context.evaluation import LabelledChat
+from clm_engine.heads import friendliness, metrics, splitting, suffix, truncator
 from clm_engine.heads.artifact import Artifact, HeadsError
 from clm_engine.heads.labels import Rule
 from clm_engine.heads.phrases import Phrase
@@ -108,3 +110,25 @@ def test_a_damaged_or_foreign_file_is_named(tmp_path, content):
     (tmp_path / "odd").write_bytes(content)
     with pytest.raises(HeadsError, match="odd is"):
         Artifact.read(tmp_path / "odd")
+
+
+def test_a_giant_conversation_cannot_fill_a_sample():
+    giant = [Message("assistant", f"{number} " * 100_000) for number in range(9)]
+    log = [Conversation("", giant), *samples.log(conversations=19)]
+    kept = [each for part in vars(split_log(log)).values() for each in part]
+    assert max(len("".join(each.replies)) for each in kept) == splitting.CONVERSATION_CHARS
+    assert max(len(reply) for each in kept for reply in each.replies) == splitting.MESSAGE_CHARS
+    assert all(splitting.abridged(each) == each for each in kept)
+
+
+def test_a_truncator_is_never_scored_on_turns_that_it_was_trained_on():
+    chats = msgspec.convert([*samples.quizzes()], list[LabelledChat])
+    apart = [LabelledChat(chat.turns, [one]) for chat in chats for one in chat.questions]
+    parts = truncator.split_chats(apart)
+    assert parts == truncator.split_chats(chats)
+    artifact = truncator.train(parts, identify(MODEL), len, "none", None, samples.quiet)
+    assert (
+        truncator.evaluate(artifact, apart, len, None, samples.quiet) == artifact.description.score
+    )
+    with pytest.raises(HeadsError, match="trained on all"):
+        truncator.evaluate(artifact, parts.training, len, None, samples.quiet)

@@ -50,15 +50,15 @@ def read_chats(path: Path) -> list[LabelledChat]:
     """JSON Lines, one conversation a line."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise EvaluationError(f"{path} is over {MAX_FILE_BYTES:,} bytes.")
+            raise EvaluationError(f"The file is over {MAX_FILE_BYTES:,} bytes.")
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
         raise EvaluationError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError:
-        raise EvaluationError(f"{path} is not UTF-8. Save the file as UTF-8.") from None
+        raise EvaluationError("The text is not UTF-8. Save the file as UTF-8.") from None
     chats = [_chat(line, number) for number, line in enumerate(lines, 1) if line.strip()]
     if not any(question.evidence for chat in chats for question in chat.questions):
-        raise EvaluationError(f"{path} has no question with evidence.")
+        raise EvaluationError("The file has no question with evidence.")
     return chats
 
 

@@ -23,6 +23,7 @@ from clm_engine.model.files import resolve_model
 from clm_engine.model.identity import identify
 from clm_engine.model.loader import find_device
 from clm_engine.protocol import ModelIdentity
+from clm_engine.sizing import free_host_bytes
 from clm_engine.text.chat_format import load_chat_format
 from clm_engine.text.prompt import PromptBuilder
 
@@ -34,6 +35,8 @@ _MODEL_RATE = 1e-5
 _HEAD_RATE = 2e-3
 _READING_SECONDS = 300.0
 _CHECKPOINT = "checkpoint.pt"
+_BYTES_A_PARAMETER = 16
+"""Its value, its gradient and two moments, in float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +44,7 @@ class Finetuning:
     output: Path
     steps: int = 150
     checkpoint_steps: int = 25
-    general_text: str = ""
+    general_text: str | None = None
     """By default a bundled page of English."""
     device: str = "cpu"
 
@@ -63,6 +66,10 @@ def finetune(
         raise HeadsError(f"Another fine-tuning is writing {output}.") from None
     except OSError as error:
         raise HeadsError(f"Cannot write {output}: {error.strerror}.") from None
+    except HeadsError:
+        if not (work / _CHECKPOINT).exists():
+            shutil.rmtree(work)
+        raise
     shutil.rmtree(work)
     return trained
 
@@ -74,15 +81,18 @@ def _finetune(
     logging.disable_progress_bar()
     folder = resolve_model(base.name)
     config = read_config(folder)
+    device = find_device(plan.device)
+    _require_memory(config, device)
     model: Any = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype="auto")
     stored_as = model.dtype
-    model.to(find_device(plan.device), torch.float32)
+    model.to(device, torch.float32)
     # The last layer is read too, or the heads' losses would not reach the layers that thaw first.
     layers = FROZEN_LAYERS[0], config.num_hidden_layers
     reader = Reader(model.model, read_tokenizer(folder), layers)
     lessons = Lessons(material, reader, within(progress, 0.02, 0.08))
     progress("Measuring perplexity", 0.08)
-    [general] = reader.encode([(plan.general_text or bundled_text())[: 20 * MAX_TOKENS]])
+    text = bundled_text() if plan.general_text is None else plan.general_text
+    [general] = reader.encode([text[: 20 * MAX_TOKENS]])
     before = perplexity(model, general)
 
     torch.manual_seed(0)
@@ -121,6 +131,18 @@ def _finetune(
     if after - before > MAX_PERPLEXITY_RISE:
         trained.notes.append("It has lost general ability: consider fewer steps.")
     return trained
+
+
+def _require_memory(config: Any, device: torch.device) -> None:
+    """Running out would come late, and the system might end a worker to make room."""
+    with torch.device("meta"):
+        needed = AutoModelForCausalLM.from_config(config).num_parameters() * _BYTES_A_PARAMETER
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
+    if needed > free:
+        raise HeadsError(
+            f"Fine-tuning this model takes {needed / 1e9:,.1f} GB of memory, and {device} has "
+            f"{free / 1e9:,.1f} GB free."
+        )
 
 
 def _train(

@@ -10,11 +10,15 @@ import msgspec
 import xxhash
 
 from clm_engine.heads.artifact import HeadsError
-from clm_engine.mining.logs import Conversation
+from clm_engine.mining.logs import Conversation, Message
 
 T = TypeVar("T")
 
+ALL_SEEN = "It was trained on all of these conversations. Score it on others."
 LEAST_CONVERSATIONS = 20
+MESSAGE_CHARS = 10_000
+CONVERSATION_CHARS = 50_000
+"""Of its replies. Without these limits, one giant could fill a whole sample."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,20 @@ def split(
 
 
 def split_log(conversations: Sequence[Conversation], share: float = 0.1) -> Split[Conversation]:
-    return split(conversations, conversation_digest, LEAST_CONVERSATIONS, "conversations", share)
+    log = [*map(abridged, conversations)]
+    return split(log, conversation_digest, LEAST_CONVERSATIONS, "conversations", share)
+
+
+def abridged(conversation: Conversation) -> Conversation:
+    """Its beginning, and that of each long message but the system's."""
+    messages, room = [], CONVERSATION_CHARS
+    for message in conversation.messages:
+        role, text = message
+        long = len(text) > MESSAGE_CHARS and role != "system"
+        messages.append(Message(role, text[:MESSAGE_CHARS]) if long else message)
+        if role == "assistant" and (room := room - len(messages[-1].content)) <= 0:
+            break
+    return Conversation(conversation.id, messages)
 
 
 def first_of(log: Sequence[Conversation], chars: int) -> Sequence[Conversation]:

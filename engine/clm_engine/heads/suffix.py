@@ -13,7 +13,14 @@ from clm_engine.heads.artifact import Artifact, Description, HeadsError, Score, 
 from clm_engine.heads.labels import LEAST_CONVERSATIONS, SPAN_TOKENS, Rule
 from clm_engine.heads.progress import Progress, Share, stage
 from clm_engine.heads.reader import PIECE_TOKENS, Reader, has_bfloat16
-from clm_engine.heads.splitting import Split, conversation_digest, first_of, too_little
+from clm_engine.heads.splitting import (
+    ALL_SEEN,
+    Split,
+    abridged,
+    conversation_digest,
+    first_of,
+    too_little,
+)
 from clm_engine.heads.suffix_head import SuffixHead
 from clm_engine.mining.logs import Conversation
 from clm_engine.protocol import ModelIdentity, Pattern
@@ -152,10 +159,10 @@ def evaluate(
 ) -> Score:
     """On the conversations that it was not trained on, labelled by the rule that it was."""
     seen = set(artifact.tensors["seen"].tolist())
-    by_digest = sorted(((conversation_digest(each), at) for at, each in enumerate(log)))
-    unseen = [log[at] for digest, at in by_digest if digest not in seen]
+    shuffled = sorted(map(abridged, log), key=conversation_digest)
+    unseen = [each for each in shuffled if conversation_digest(each) not in seen]
     if not unseen:
-        raise HeadsError("It was trained on all of these conversations. Score it on others.")
+        raise HeadsError(ALL_SEEN)
     return _score(
         SuffixHead.of(artifact), artifact.tensors, unseen, reader, READING_SECONDS, report
     )

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from clm_engine.context import truncator
 from clm_engine.context.evaluation import Embed, LabelledChat, Quiz
+from clm_engine.context.passages import MAX_PASSAGES
 from clm_engine.context.trained_truncator import TrainedTruncator, inputs
 from clm_engine.heads import fitting
-from clm_engine.heads.artifact import Artifact, Description, Score
-from clm_engine.heads.progress import Progress, stage
-from clm_engine.heads.splitting import Split, digest, split, too_little
+from clm_engine.heads.artifact import Artifact, Description, HeadsError, Score
+from clm_engine.heads.progress import Progress, Share, stage
+from clm_engine.heads.splitting import ALL_SEEN, Split, digest, split, too_little
 from clm_engine.protocol import ModelIdentity
 
 LEAST_CHATS = 3
@@ -30,8 +31,7 @@ _RECIPE = fitting.Recipe(epochs=12, batch=32, rate=3e-3)
 
 
 def split_chats(chats: Sequence[LabelledChat]) -> Split[LabelledChat]:
-    usable = [chat for chat in chats if any(question.evidence for question in chat.questions)]
-    parts = split(usable, digest, LEAST_CHATS, "conversations with evidence", 0.15)
+    parts = split(_usable(chats), digest, LEAST_CHATS, "conversations with evidence", 0.15)
     asked = sum(bool(question.evidence) for chat in parts.training for question in chat.questions)
     if asked < LEAST_QUESTIONS:
         raise too_little("questions to train on", asked, LEAST_QUESTIONS)
@@ -56,6 +56,10 @@ def train(
     training, validation, held_out = ([quizzes[id(chat)] for chat in part] for part in sampled)
 
     lists = [[each for quiz in part for each in _lists(quiz)] for part in (training, validation)]
+    if not all(lists):
+        raise HeadsError(
+            f"The evidence must be in a conversation's last {MAX_PASSAGES:,} passages."
+        )
     rows, wanted = (
         torch.nn.utils.rnn.pad_sequence(list(column), batch_first=True, padding_value=-1)
         for column in zip(*lists[0], *lists[1], strict=True)
@@ -71,12 +75,32 @@ def train(
     indices = fitting.numbered(*map(len, lists))
     report = stage(progress, "Training the truncator", 0.7, 0.95)
     curves = fitting.fit(network, loss, indices[0], indices[1], _RECIPE, report)
-    tensors = fitting.weights_of(network)
+    seen = [digest(chat.turns) for chat in (*sampled[0], *sampled[1])]
+    tensors = fitting.weights_of(network) | {"seen": np.array(seen, np.uint64)}
     result = score(TrainedTruncator(tensors), held_out)
     description = Description(
         kind="truncator", model=model, score=result, curves=curves, encoder=encoder
     )
     return Artifact(description, tensors)
+
+
+def evaluate(
+    artifact: Artifact,
+    chats: Sequence[LabelledChat],
+    count: Callable[[str], int],
+    embed: Embed | None,
+    report: Share,
+) -> Score:
+    """On a sample of the conversations that it was not trained on."""
+    seen = set(map(int, artifact.tensors.get("seen", ())))
+    unseen = [chat for chat in _usable(chats) if digest(chat.turns) not in seen]
+    if not unseen:
+        raise HeadsError(ALL_SEEN)
+    sampled, quizzes = list(_sample(sorted(unseen, key=digest), MAX_TURNS)), []
+    for chat in sampled:
+        quizzes.append(Quiz(chat, count, embed))
+        report(len(quizzes) / len(sampled))
+    return score(TrainedTruncator(artifact.tensors), quizzes)
 
 
 def score(trained: TrainedTruncator, quizzes: Sequence[Quiz]) -> Score:
@@ -96,11 +120,22 @@ def score(trained: TrainedTruncator, quizzes: Sequence[Quiz]) -> Score:
     )
 
 
+def _usable(chats: Sequence[LabelledChat]) -> list[LabelledChat]:
+    """Lines with the same turns are one conversation, so that they stay on one side."""
+    merged: dict[int, LabelledChat] = {}
+    for chat in chats:
+        if any(question.evidence for question in chat.questions):
+            one = merged.setdefault(digest(chat.turns), LabelledChat(chat.turns, []))
+            one.questions += chat.questions
+    return list(merged.values())
+
+
 def _sample(chats: list[LabelledChat], turns: float) -> Iterator[LabelledChat]:
     questions = 0
     for chat in chats:
-        yield LabelledChat(chat.turns, chat.questions[:_MAX_QUESTIONS])
-        turns, questions = turns - len(chat.turns), questions + len(chat.questions)
+        asked = [question for question in chat.questions if question.evidence]
+        yield LabelledChat(chat.turns, asked[:_MAX_QUESTIONS])
+        turns, questions = turns - len(chat.turns), questions + len(asked)
         if turns <= 0 or questions >= _MAX_QUESTIONS:
             return
 

@@ -11,7 +11,7 @@ from clm_engine.heads import fitting, metrics
 from clm_engine.heads.artifact import Artifact, Description, HeadsError, Score
 from clm_engine.heads.progress import Progress, stage
 from clm_engine.heads.splice_trials import Trial, Trials
-from clm_engine.heads.splitting import Split
+from clm_engine.heads.splitting import Split, first_of
 from clm_engine.mining.logs import Conversation
 from clm_engine.mining.miner import mine
 from clm_engine.model.files import resolve_model
@@ -23,6 +23,7 @@ from clm_engine.text.prompt import PromptBuilder
 
 TRIAL_SECONDS = 180.0
 LEAST_OF_EACH_OUTCOME = 10
+_MINED_CHARS = 10_000_000
 _RECIPE = fitting.Recipe(epochs=12, batch=64, rate=5e-4)
 
 
@@ -39,8 +40,9 @@ def train(
     assert loaded.tokenizer is not None
     assert loaded.embedding is not None
     report = stage(progress, "Finding phrases", 0.05, 0.1)
+    mined = first_of(log.training, _MINED_CHARS)
     patterns = approved or [
-        each.as_pattern() for each in mine(log.training, loaded.tokenizer, progress=report)
+        each.as_pattern() for each in mine(mined, loaded.tokenizer, progress=report)
     ]
     bench = Trials(loaded, PromptBuilder(load_chat_format(resolve_model(model.name))))
     report = stage(progress, "Trying splices", 0.1, 0.9)

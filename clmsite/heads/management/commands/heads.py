@@ -1,4 +1,5 @@
 import os
+import shlex
 from argparse import ArgumentParser
 from collections.abc import Callable
 from pathlib import Path
@@ -81,8 +82,18 @@ def train(file: Path | None, tenant: str, **options: Any) -> Report:
     with progress_bar() as progress:
         outcome = training.train(named_tenant(tenant), AUTHOR, file, source, plan, progress)
     heads = [_row(head, head.description.score) for head in outcome.heads]
-    advice = f"Put one live in the console, or with: clm heads activate {outcome.heads[0].kind}"
-    return Report(f"{outcome}\n{advice}", heads[0] | {"heads": heads, "notes": outcome.notes})
+    advice = [_advice(head) for head in outcome.heads if head.beats_default]
+    text = "\n".join([str(outcome), *advice])
+    return Report(text, heads[0] | {"heads": heads, "notes": outcome.notes})
+
+
+def _advice(head: Head) -> str:
+    words, model = ["clm", "heads", "activate", head.kind], head.description.model.name
+    if not head.tenant.is_default:
+        words += ["--tenant", head.tenant.slug]
+    if model != settings.CLM.model:
+        words += ["--model", model]
+    return f"Put it live in the console, or with: {shlex.join(words)}"
 
 
 def evaluate(
