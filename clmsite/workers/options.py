@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from django.conf import settings
 from django.core.management.base import CommandError
+from django.template.defaultfilters import pluralize
 
 from clm_engine.protocol import DType, EngineConfig, EngineInfo, TierConfig
 
@@ -62,10 +63,11 @@ def _tier_config() -> TierConfig:
 
 def describe_engine(info: EngineInfo) -> list[str]:
     fallback = f" ({info.fallback_reason})" if info.fallback_reason else ""
+    threads = f"{info.threads} thread{pluralize(info.threads)}"
     tiers = ", ".join(f"{name} for {tokens:,} tokens" for name, tokens in info.tier_tokens.items())
     return [
         f"  Kernels:   {info.kernel_path}{fallback}",
-        f"  Engine:    {info.dtype} on {info.device}, {info.threads} threads, "
+        f"  Engine:    {info.dtype} on {info.device}, {threads}, "
         f"window of {info.window:,} tokens, pool of {info.pool_tokens:,}",
         f"  Tiers:     {tiers or 'none'}",
     ]
