@@ -51,12 +51,12 @@ def read_chats(path: Path) -> list[LabelledChat]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise EvaluationError(f"The file is over {MAX_FILE_BYTES:,} bytes.")
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        with path.open(encoding="utf-8-sig") as lines:
+            chats = [_chat(line, number) for number, line in enumerate(lines, 1) if line.strip()]
     except OSError as error:
         raise EvaluationError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError:
         raise EvaluationError("The text is not UTF-8. Save the file as UTF-8.") from None
-    chats = [_chat(line, number) for number, line in enumerate(lines, 1) if line.strip()]
     if not any(question.evidence for chat in chats for question in chat.questions):
         raise EvaluationError("The file has no question with evidence.")
     return chats

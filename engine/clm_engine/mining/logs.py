@@ -137,7 +137,7 @@ class _Conversations:
         return self.all[-1]
 
     def _extend(self, conversation: Conversation, messages: list[Message]) -> None:
-        self._messages += len(messages)
+        self._messages += len(messages) or 1  # A record without any takes memory too.
         if self._messages > MAX_MESSAGES:
             raise LogError(f"a log has at most {MAX_MESSAGES:,} messages.")
         conversation.messages += messages

@@ -113,3 +113,9 @@ def test_limits_are_stated_when_they_are_passed(monkeypatch, limit, value):
     monkeypatch.setattr(logs, limit, value)
     with pytest.raises(LogError, match=f"at most {value} "):
         read(CLEAN)
+
+
+def test_records_without_messages_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr(logs, "MAX_MESSAGES", 5)
+    with pytest.raises(LogError, match="Line 6: a log has at most 5 messages"):
+        read('{"bot": ""}\n' * 9)
