@@ -110,9 +110,10 @@ def _fill(archive: zipfile.ZipFile, work: Path) -> Manifest:
 def _files(folder: Path) -> Iterator[Path]:
     """All that cannot be made again, whichever app keeps it there."""
     caches = {folder / "kv", settings.CLM.cache_dir}
-    databases = (DATABASE, Path(connection.settings_dict["NAME"] or DATABASE).name)
+    own = Path(connection.settings_dict["NAME"]).name if connection.vendor == "sqlite" else DATABASE
+    databases = {name + end for name in (DATABASE, own) for end in ("", "-wal", "-shm", "-journal")}
     for path in _contents(folder):
-        if not path.name.startswith(databases):
+        if path.name not in databases:
             for each in sorted(path.rglob("*")) if path.is_dir() else [path]:
                 if each.is_file() and caches.isdisjoint(each.parents):
                     yield each

@@ -15,7 +15,9 @@ from clmsite.database import backup
 pytestmark = pytest.mark.django_db(transaction=True)
 
 KEPT = {"secret_key": "the key", "patterns/acme.yaml": "patterns: []", "later/app.bin": "kept"}
+KEPT["clm.sqlite3.old"] = "only named like the database"
 LEFT_OUT = ("kv/v1/entries/page", "address", "migrate.lock", "replaced-1/secret_key")
+LEFT_OUT += ("clm.sqlite3", "clm.sqlite3-wal")
 
 
 @pytest.fixture
