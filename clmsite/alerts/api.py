@@ -11,21 +11,11 @@ from rest_framework.routers import BaseRouter
 
 from clmsite.alerts import kinds, outbox, selectors, services
 from clmsite.alerts.models import Alert, Channel, Delivery, Event, Rule, Silence
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer
 from clmsite.console.roles import IsAdmin, IsAdminOrReadOnly, IsReviewerOrReadOnly
 from clmsite.tenants.models import Tenant
 
 _WITHOUT_PUT = ["get", "post", "patch", "delete", "head", "options"]
-
-
-class _Strict(serializers.ModelSerializer[Any]):
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
-
-    @property
-    def author(self) -> str:
-        return str(self.context["request"].user)
 
 
 class AlertEventSerializer(serializers.ModelSerializer[Event]):
@@ -52,7 +42,7 @@ class AlertSerializer(serializers.ModelSerializer[Alert]):
         return kinds.summary(alert)
 
 
-class AlertRuleSerializer(_Strict):
+class AlertRuleSerializer(StrictSerializer, serializers.ModelSerializer[Rule]):
     tenant = serializers.SlugRelatedField(
         "slug", queryset=Tenant.objects.all(), allow_null=True, required=False
     )
@@ -71,10 +61,10 @@ class AlertRuleSerializer(_Strict):
         if validated_data.pop("kind", instance.kind) != instance.kind:
             raise serializers.ValidationError({"kind": "Make a new rule instead."})
         changes = {k: value for k, value in validated_data.items() if getattr(instance, k) != value}
-        return services.save_rule(instance, self.author, **changes)
+        return services.save_rule(instance, str(self.context["request"].user), **changes)
 
 
-class SilenceSerializer(_Strict):
+class SilenceSerializer(StrictSerializer, serializers.ModelSerializer[Silence]):
     hours = serializers.FloatField(write_only=True)
 
     class Meta:
@@ -83,10 +73,10 @@ class SilenceSerializer(_Strict):
         read_only_fields = ["until"]
 
     def create(self, validated_data: dict[str, Any]) -> Silence:
-        return services.silence(self.author, **validated_data)
+        return services.silence(str(self.context["request"].user), **validated_data)
 
 
-class ChannelSerializer(_Strict):
+class ChannelSerializer(StrictSerializer, serializers.ModelSerializer[Channel]):
     class Meta:
         model = Channel
         fields = ["id", "name", "url", "shown_url", "least_severity", "enabled"]

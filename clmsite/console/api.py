@@ -1,5 +1,6 @@
 """What all of the console's REST API shares."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -27,20 +28,26 @@ class OneObjectSchema(AutoSchema):
         return getattr(self.view, "action", "") != "list" and super()._is_list_view(serializer)
 
 
+def valid(serializer: type[serializers.Serializer[Any]], data: Any, **options: Any) -> Any:
+    checked = serializer(data=data, **options)
+    checked.is_valid(raise_exception=True)
+    return checked.validated_data
+
+
 def valid_query(form: Form) -> Form:
     if not form.is_valid():
         raise ValidationError(form.errors.as_data())
     return form
 
 
-def refuse_unknown_fields(serializer: serializers.Serializer[Any], given: Any = None) -> None:
-    """Ignoring a misspelt `store_text` would leave text stored that was meant to be erased.
-
-    A nested serializer passes what it was `given`.
-    """
-    names = serializer.initial_data if given is None else given
-    if unknown := list(islice((name for name in names if name not in serializer.fields), 20)):
-        raise serializers.ValidationError({name: ["No such field."] for name in unknown})
+# Ignoring a misspelt `store_text` would leave text stored that was meant to be erased.
+# A docstring here would describe every subclass in OpenAPI.
+class StrictSerializer(serializers.Serializer[Any]):
+    def to_internal_value(self, data: Any) -> Any:
+        names = data if isinstance(data, Mapping) else ()
+        if unknown := list(islice((name for name in names if name not in self.fields), 20)):
+            raise serializers.ValidationError({name: ["No such field."] for name in unknown})
+        return super().to_internal_value(data)
 
 
 class BulkField(serializers.DictField):

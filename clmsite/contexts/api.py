@@ -10,7 +10,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from clm_engine.errors import InvalidRequestError
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer, valid
 from clmsite.console.parsers import JsonParser
 from clmsite.console.roles import IsReviewer, IsReviewerOrReadOnly
 from clmsite.contexts import bodies, library, selectors, services
@@ -55,7 +55,7 @@ class ContextSerializer(serializers.ModelSerializer[Context]):
         ]
 
 
-class ContextChangeSerializer(serializers.Serializer[Any]):
+class ContextChangeSerializer(StrictSerializer):
     file = serializers.FileField(required=False, help_text="PDF, DOCX, Markdown or text.")
     messages = serializers.ListField(required=False, child=serializers.DictField())
     model = serializers.CharField(required=False)
@@ -65,7 +65,6 @@ class ContextChangeSerializer(serializers.Serializer[Any]):
     pinned = serializers.BooleanField(required=False, allow_null=True)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
         upload, messages = attrs.pop("file", None), attrs.pop("messages", None)
         try:
             fields = bodies.convert({"messages": messages or None}, bodies.Update)
@@ -116,13 +115,13 @@ class ContextViewSet(mixins.DestroyModelMixin, viewsets.ReadOnlyModelViewSet[Con
 
     @extend_schema(request=NewContextSerializer, responses={201: ContextSerializer})
     def create(self, request: Request) -> Response:
-        context = services.create(**_valid(NewContextSerializer, request))
+        context = services.create(**valid(NewContextSerializer, request.data))
         return Response(ContextSerializer(context).data, status.HTTP_201_CREATED)
 
     @extend_schema(request=ContextChangeSerializer)
     def partial_update(self, request: Request, id: str) -> Response:
         """Replace its text, renew it, or pin it."""
-        services.update(self.get_object(), **_valid(ContextChangeSerializer, request))
+        services.update(self.get_object(), **valid(ContextChangeSerializer, request.data))
         return Response(ContextSerializer(self.get_object()).data)
 
     def perform_destroy(self, instance: Context) -> None:
@@ -140,9 +139,3 @@ class ContextViewSet(mixins.DestroyModelMixin, viewsets.ReadOnlyModelViewSet[Con
         if isinstance(exc, ContextError):
             return Response({"detail": exc.message, "code": exc.code}, exc.status)
         return super().handle_exception(exc)
-
-
-def _valid(kind: type[ContextChangeSerializer], request: Request) -> Any:
-    serializer = kind(data=request.data)
-    serializer.is_valid(raise_exception=True)
-    return serializer.validated_data

@@ -6,7 +6,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from clmsite.console.api import OneObjectSchema, refuse_unknown_fields, valid_query
+from clmsite.console.api import OneObjectSchema, StrictSerializer, valid, valid_query
 from clmsite.console.roles import IsAdminOrReadOnly, signed_in_user
 from clmsite.costs import selectors, services
 from clmsite.costs.forms import PERIODS, CostsForm
@@ -15,14 +15,10 @@ from clmsite.costs.models import PriceList
 _FILTERS = [OpenApiParameter("tenant"), OpenApiParameter("period", enum=list(PERIODS))]
 
 
-class PricesSerializer(serializers.ModelSerializer[PriceList]):
+class PricesSerializer(StrictSerializer, serializers.ModelSerializer[PriceList]):
     class Meta:
         model = PriceList
         fields = selectors.PRICE_FIELDS
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
 
 class SpendSerializer(serializers.Serializer[Any]):
@@ -92,7 +88,6 @@ class CostViewSet(viewsets.GenericViewSet[Any]):
     def prices(self, request: Request) -> Response:
         """They apply to past usage too."""
         if request.method == "PATCH":
-            changes = PricesSerializer(data=request.data, partial=True)
-            changes.is_valid(raise_exception=True)
-            services.set_prices(signed_in_user(request).username, **changes.validated_data)
+            changes = valid(PricesSerializer, request.data, partial=True)
+            services.set_prices(signed_in_user(request).username, **changes)
         return Response(PricesSerializer(selectors.last_edit() or PriceList()).data)

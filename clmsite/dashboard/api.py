@@ -10,7 +10,7 @@ from rest_framework import exceptions, serializers, viewsets
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer
 from clmsite.console.roles import IsAdminOrReadOnly, IsViewer
 from clmsite.dashboard.forms import ChoicesForm
 from clmsite.dashboard.models import Objective, Priority
@@ -137,16 +137,12 @@ def _hour(text: str) -> datetime:
     return start
 
 
-class ObjectiveSerializer(serializers.ModelSerializer[Objective]):
+class ObjectiveSerializer(StrictSerializer, serializers.ModelSerializer[Objective]):
     priority = serializers.CharField(read_only=True)
 
     class Meta:
         model = Objective
         fields = ["priority", "first_token_ms", "total_ms"]
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
 
 class ObjectiveViewSet(viewsets.ViewSet):

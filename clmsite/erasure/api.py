@@ -1,26 +1,20 @@
-from typing import Any
-
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, status, viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer, valid
 from clmsite.console.roles import IsAdmin
 from clmsite.erasure import selectors, services
 from clmsite.erasure.models import Erasure, Kind
 from clmsite.tenants.models import Tenant
 
 
-class EndUserSerializer(serializers.Serializer[Any]):
+class EndUserSerializer(StrictSerializer):
     tenant = serializers.SlugRelatedField("slug", queryset=Tenant.objects.all())
     kind = serializers.ChoiceField(Kind.choices, default=Kind.USER)
     identifier = serializers.CharField()
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
 
 class NewErasureSerializer(EndUserSerializer):
@@ -57,15 +51,13 @@ class ErasureViewSet(viewsets.ReadOnlyModelViewSet[Erasure]):
     @extend_schema(request=NewErasureSerializer, responses={201: ErasureSerializer})
     def create(self, request: Request) -> Response:
         """Erase an end user. It cannot be undone."""
-        given = NewErasureSerializer(data=request.data)
-        given.is_valid(raise_exception=True)
-        erasure = services.erase(author=str(request.user), **given.validated_data)
+        given = valid(NewErasureSerializer, request.data)
+        erasure = services.erase(author=str(request.user), **given)
         return Response(ErasureSerializer(erasure).data, status.HTTP_201_CREATED)
 
     @extend_schema(request=EndUserSerializer, responses=ErasurePreviewSerializer)
     @action(detail=False, methods=["post"])
     def preview(self, request: Request) -> Response:
         """What an erasure would take. It changes nothing."""
-        given = EndUserSerializer(data=request.data)
-        given.is_valid(raise_exception=True)
-        return Response(ErasurePreviewSerializer(services.plan(**given.validated_data)).data)
+        given = valid(EndUserSerializer, request.data)
+        return Response(ErasurePreviewSerializer(services.plan(**given)).data)

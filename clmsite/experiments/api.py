@@ -6,8 +6,8 @@ from rest_framework import viewsets
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.serializers import Serializer
 
+from clmsite.console.api import valid
 from clmsite.console.roles import IsAdminOrReadOnly, signed_in_user
 from clmsite.experiments import selectors, services
 from clmsite.experiments.models import Experiment
@@ -27,12 +27,6 @@ class ExperimentFilter(filters.FilterSet):  # type: ignore[misc]
     class Meta:
         model = Experiment
         fields = ["name", "state"]
-
-
-def _given(kind: type[Serializer[Any]], request: Request, name: str) -> Any:
-    serializer = kind(data=request.data)
-    serializer.is_valid(raise_exception=True)
-    return serializer.validated_data[name]
 
 
 def _shown(experiment: Experiment) -> Response:
@@ -75,7 +69,7 @@ class ExperimentViewSet(viewsets.ModelViewSet[Experiment]):
     @action(detail=True, methods=["post"])
     def ramp(self, request: Request, pk: str) -> Response:
         """Change the share of traffic. Nobody moves to another arm."""
-        share = _given(RampSerializer, request, "share")
+        share = valid(RampSerializer, request.data)["share"]
         return _shown(services.ramp(self.get_object(), signed_in_user(request), share))
 
     @extend_schema(request=None)
@@ -88,14 +82,14 @@ class ExperimentViewSet(viewsets.ModelViewSet[Experiment]):
     @action(detail=True, methods=["post"])
     def stop(self, request: Request, pk: str) -> Response:
         """Stop one arm for good."""
-        arm = _given(ArmChoiceSerializer, request, "arm")
+        arm = valid(ArmChoiceSerializer, request.data)["arm"]
         return _shown(services.stop_arm(self.get_object(), signed_in_user(request), arm))
 
     @extend_schema(request=ArmChoiceSerializer)
     @action(detail=True, methods=["post"])
     def promote(self, request: Request, pk: str) -> Response:
         """Give the whole tenant an arm's policy and whitelist."""
-        arm = _given(ArmChoiceSerializer, request, "arm")
+        arm = valid(ArmChoiceSerializer, request.data)["arm"]
         return _shown(services.promote(self.get_object(), signed_in_user(request), arm))
 
     @extend_schema(request=None)

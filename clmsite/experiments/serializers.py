@@ -2,7 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer
 from clmsite.console.roles import signed_in_user
 from clmsite.experiments import services
 from clmsite.experiments.inference import Interval
@@ -11,7 +11,7 @@ from clmsite.experiments.results import ArmResult, Reading, Results, Verdict
 from clmsite.tenants.models import Tenant
 
 
-class ArmSerializer(serializers.ModelSerializer[Arm]):
+class ArmSerializer(StrictSerializer, serializers.ModelSerializer[Arm]):
     changes = serializers.DictField(required=False, help_text="Knobs of the tenant's policy.")
 
     class Meta:
@@ -20,14 +20,12 @@ class ArmSerializer(serializers.ModelSerializer[Arm]):
 
     def to_internal_value(self, data: Any) -> Any:
         given = super().to_internal_value(data)
-        # An arm whose changes were misspelt would run as a second control.
-        refuse_unknown_fields(self, data)
         if "name" not in given:
             raise serializers.ValidationError({"name": "This field is required."})
         return services.ArmPlan(**given)
 
 
-class ExperimentSerializer(serializers.ModelSerializer[Experiment]):
+class ExperimentSerializer(StrictSerializer, serializers.ModelSerializer[Experiment]):
     tenant = serializers.SlugRelatedField("slug", queryset=Tenant.objects.all())
     arms = ArmSerializer(many=True, required=False, help_text="The control is added for you.")
     guardrails = serializers.DictField(
@@ -50,10 +48,6 @@ class ExperimentSerializer(serializers.ModelSerializer[Experiment]):
 
     def validate_arms(self, arms: list[services.ArmPlan]) -> list[services.ArmPlan]:
         return [arm for arm in arms if arm != services.ArmPlan(CONTROL)]
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Experiment:
         author = signed_in_user(self.context["request"])

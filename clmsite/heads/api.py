@@ -7,14 +7,14 @@ from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer, valid
 from clmsite.console.parsers import JsonParser
 from clmsite.console.roles import IsAdminOrReadOnly
 from clmsite.heads import services, training
 from clmsite.heads.models import Head, Kind
 from clmsite.heads.plans import LEAST_STEPS, MOST_STEPS, USUAL_STEPS, Part
 from clmsite.jobs.api import RunSerializer
-from clmsite.patterns.api.base import ViewSetOfTenant, valid
+from clmsite.patterns.api.base import ViewSetOfTenant
 from clmsite.tenants.models import Tenant
 from clmsite.tenants.policy import MAX_VERSION, TRAINED_KNOBS
 
@@ -30,13 +30,7 @@ class HeadSerializer(serializers.ModelSerializer[Head]):
         fields = ["kind", "version", "active", "author", "source", "created", "description"]
 
 
-class _Strict(serializers.Serializer[Any]):
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
-
-
-class TrainingSerializer(_Strict):
+class TrainingSerializer(StrictSerializer):
     part = serializers.ChoiceField(Part.choices, default=Part.HEADS)
     log = serializers.FileField(required=False, help_text="By default, the request log.")
     finetune = serializers.BooleanField(default=False)
@@ -45,7 +39,7 @@ class TrainingSerializer(_Strict):
     )
 
 
-class RollBackHeadSerializer(_Strict):
+class RollBackHeadSerializer(StrictSerializer):
     kind = serializers.ChoiceField(Kind.choices)
 
 

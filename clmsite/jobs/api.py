@@ -8,7 +8,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer
 from clmsite.console.roles import IsAdminOrReadOnly, IsReviewer, IsReviewerOrReadOnly
 from clmsite.jobs import selectors, services
 from clmsite.jobs.models import Run, Schedule
@@ -31,7 +31,7 @@ class TimeOfDayField(serializers.TimeField):
     input_formats = ["%H:%M", "%H:%M:%S"]
 
 
-class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
+class ScheduleSerializer(StrictSerializer, serializers.ModelSerializer[Schedule]):
     at = TimeOfDayField(required=False, help_text="In UTC. An hourly job uses only the minutes.")
     last_run = serializers.SerializerMethodField()
 
@@ -43,10 +43,6 @@ class ScheduleSerializer(serializers.ModelSerializer[Schedule]):
     def get_last_run(self, schedule: Schedule) -> dict[str, Any] | None:
         run = selectors.last_run(schedule.kind)
         return RunSerializer(run).data if run else None
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
     def update(self, instance: Schedule, validated_data: dict[str, Any]) -> Schedule:
         return services.update_schedule(instance, **validated_data)

@@ -2,23 +2,19 @@ from typing import Any
 
 from rest_framework import mixins, serializers, viewsets
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer
 from clmsite.console.roles import IsAdminOrReadOnly
 from clmsite.loadtest import services
 from clmsite.loadtest.models import PLAN, LoadTest
 from clmsite.workers.address import origin_reached
 
 
-class LoadTestSerializer(serializers.ModelSerializer[LoadTest]):
+class LoadTestSerializer(StrictSerializer, serializers.ModelSerializer[LoadTest]):
     pauses = serializers.ListField(child=serializers.FloatField(), required=False)
 
     class Meta:
         model = LoadTest
         fields = ["id", *PLAN, "policy_of", "log_name", "author", "created", "run", "results"]
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
     def create(self, validated_data: dict[str, Any]) -> LoadTest:
         request = self.context["request"]

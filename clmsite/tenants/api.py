@@ -8,7 +8,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from clmsite.console.api import refuse_unknown_fields
+from clmsite.console.api import StrictSerializer, valid
 from clmsite.console.roles import IsAdmin, IsAdminOrReadOnly
 from clmsite.tenants import services
 from clmsite.tenants.models import ApiKey, Tenant
@@ -36,16 +36,12 @@ class PolicyField(serializers.Field[Policy, Any, dict[str, Any], Any]):
             ) from None
 
 
-class TenantSerializer(serializers.ModelSerializer[Tenant]):
+class TenantSerializer(StrictSerializer, serializers.ModelSerializer[Tenant]):
     policy = PolicyField(required=False)
 
     class Meta:
         model = Tenant
         fields = ["slug", *SETTINGS, "policy", "policy_version", "created"]
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
     def create(self, validated_data: dict[str, Any]) -> Tenant:
         return services.create_tenant(**validated_data)
@@ -92,17 +88,13 @@ def _context_ids(required: bool) -> serializers.ListField:
     )
 
 
-class ApiKeySerializer(serializers.ModelSerializer[ApiKey]):
+class ApiKeySerializer(StrictSerializer, serializers.ModelSerializer[ApiKey]):
     tenant = serializers.SlugRelatedField("slug", queryset=Tenant.objects.all())
     contexts = _context_ids(required=False)
 
     class Meta:
         model = ApiKey
         fields = ["id", "tenant", "name", "prefix", "contexts", "created", "last_used", "revoked"]
-
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
-        return attrs
 
 
 class KeyLimitSerializer(serializers.Serializer[Any]):
@@ -125,11 +117,10 @@ class ApiKeyViewSet(mixins.CreateModelMixin, viewsets.ReadOnlyModelViewSet[ApiKe
 
     @extend_schema(responses={201: NewApiKeySerializer})
     def create(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        serializer = ApiKeySerializer(data=request.data)
-        serializer.is_valid(raise_exception=True)
-        contexts = serializer.validated_data.pop("contexts", None)
+        given = valid(ApiKeySerializer, request.data)
+        contexts = given.pop("contexts", None)
         with transaction.atomic():
-            key, token = services.create_key(**serializer.validated_data)
+            key, token = services.create_key(**given)
             services.limit_key(key, contexts)
         return Response({**ApiKeySerializer(key).data, "token": token}, status.HTTP_201_CREATED)
 
@@ -137,9 +128,8 @@ class ApiKeyViewSet(mixins.CreateModelMixin, viewsets.ReadOnlyModelViewSet[ApiKe
     @action(detail=True, methods=["post"])
     def limit(self, request: Request, pk: str) -> Response:
         """A limited key may ask about its contexts, but neither make nor change one."""
-        key, serializer = self.get_object(), KeyLimitSerializer(data=request.data)
-        serializer.is_valid(raise_exception=True)
-        services.limit_key(key, serializer.validated_data["contexts"])
+        key = self.get_object()
+        services.limit_key(key, valid(KeyLimitSerializer, request.data)["contexts"])
         return Response(ApiKeySerializer(key).data)
 
     @extend_schema(request=None)

@@ -83,3 +83,12 @@ def test_the_form_names_the_encoding_and_a_bad_file_changes_nothing(reviewer, te
     assert chosen.groups == [["old", "aged"]]
     assert "Imported 3 rows" in upload("gbk")
     assert chosen.groups == GROUPS
+
+
+def test_the_api_refuses_a_misspelt_option_of_an_import(reviewer, tenant):
+    services.create_set(tenant, "setup", "cities")
+    url = "/api/tenants/acme/equivalence-sets/cities/import/"
+    refusal = reviewer.post(url, {"file": io.BytesIO(b"Paris,Paname\n"), "replaces": "true"})
+    assert refusal.json() == {"replaces": ["No such field."]}
+    assert reviewer.post(url, {"file": io.BytesIO(b"Paris,Paname\n"), "replace": "true"}).json()
+    assert tenant.equivalence_sets.get().groups == [["Paris", "Paname"]]

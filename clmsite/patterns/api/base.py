@@ -4,11 +4,12 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_schema
-from rest_framework import exceptions, serializers, status, viewsets
+from rest_framework import exceptions, status, viewsets
 from rest_framework.generics import get_object_or_404
 from rest_framework.permissions import BasePermission
 from rest_framework.response import Response
 
+from clmsite.console.api import valid
 from clmsite.console.models import User
 from clmsite.console.roles import IsReviewerOrReadOnly, signed_in_user
 from clmsite.patterns import selectors
@@ -19,12 +20,6 @@ from clmsite.tenants.models import Tenant
 
 CONFLICT = OpenApiResponse(description="Someone else's change came first. Nothing was changed.")
 of_a_tenant = extend_schema(tags=["patterns"], parameters=[OpenApiParameter("tenant", str, "path")])
-
-
-def valid(serializer: type[serializers.Serializer[Any]], data: Any, **options: Any) -> Any:
-    checked = serializer(data=data, **options)
-    checked.is_valid(raise_exception=True)
-    return checked.validated_data
 
 
 class ViewSetOfTenant(viewsets.GenericViewSet[Any]):

@@ -6,10 +6,11 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.api import valid
 from clmsite.console.roles import IsReviewer
 from clmsite.patterns import selectors, services
 from clmsite.patterns.api import serializers
-from clmsite.patterns.api.base import CONFLICT, ViewSetOfTenant, of_a_tenant, valid
+from clmsite.patterns.api.base import CONFLICT, ViewSetOfTenant, of_a_tenant
 from clmsite.patterns.models import Pattern
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from clmsite.console.api import BulkField, refuse_unknown_fields
+from clmsite.console.api import BulkField, StrictSerializer
 from clmsite.patterns.models import (
     FIGURES,
     LEARNED,
@@ -19,7 +19,7 @@ from clmsite.patterns.whitelist import MAX_PATTERNS
 Plain = serializers.Serializer[Any]
 
 
-class PatternSerializer(serializers.ModelSerializer[Pattern]):
+class PatternSerializer(StrictSerializer, serializers.ModelSerializer[Pattern]):
     id = serializers.CharField(
         source="slug",
         required=False,
@@ -43,7 +43,6 @@ class PatternSerializer(serializers.ModelSerializer[Pattern]):
         extra_kwargs = {"text": {"trim_whitespace": False}}
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        refuse_unknown_fields(self)
         stored = self.instance or Pattern()
         if self.initial_data.get("status", stored.status) != stored.status:
             raise serializers.ValidationError({"status": "Change it through whitelist/decide/."})

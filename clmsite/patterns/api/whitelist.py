@@ -11,12 +11,13 @@ from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.api import valid
 from clmsite.console.parsers import BulkJsonParser
 from clmsite.console.roles import IsReviewer
 from clmsite.jobs.api import RunSerializer
 from clmsite.patterns import learning, selectors, services, whitelist, yaml_file
 from clmsite.patterns.api import serializers
-from clmsite.patterns.api.base import CONFLICT, ViewSetOfTenant, of_a_tenant, valid
+from clmsite.patterns.api.base import CONFLICT, ViewSetOfTenant, of_a_tenant
 from clmsite.patterns.models import Action, Change, Version, WatchedFile
 from clmsite.patterns.views.files import yaml_download
 

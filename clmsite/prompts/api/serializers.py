@@ -1,24 +1,14 @@
-from collections.abc import Mapping
 from typing import Any, get_args
 
 from rest_framework import serializers
 
 from clm_engine.templating.variables import VariableType
-from clmsite.console.api import BulkField, refuse_unknown_fields
+from clmsite.console.api import BulkField, StrictSerializer
 from clmsite.prompts.equivalences import Row
 from clmsite.prompts.models import EquivalenceSet, Release, Template, Version
 
 
-class _Strict(serializers.Serializer[Any]):
-    """Refuses a misspelt field, also where it is nested."""
-
-    def to_internal_value(self, data: Any) -> Any:
-        if isinstance(data, Mapping):
-            refuse_unknown_fields(self, data)
-        return super().to_internal_value(data)
-
-
-class VariableSerializer(_Strict):
+class VariableSerializer(StrictSerializer):
     name = serializers.CharField()
     type = serializers.ChoiceField(get_args(VariableType), default="text")
     required = serializers.BooleanField(default=True, help_text="False if it has a default.")  # type: ignore[assignment]
@@ -27,7 +17,7 @@ class VariableSerializer(_Strict):
     equivalences = serializers.CharField(default="", allow_blank=True, help_text="A set's name.")
 
 
-class TemplateDraftSerializer(_Strict):
+class TemplateDraftSerializer(StrictSerializer):
     source = serializers.CharField(trim_whitespace=False)  # type: ignore[assignment]
     variables = VariableSerializer(many=True, default=list)
     tidy_white_space = serializers.BooleanField(default=True)
@@ -43,7 +33,7 @@ class NewTemplateSerializer(NewTemplateVersionSerializer):
     name = serializers.CharField()
 
 
-class TemplateValuesSerializer(_Strict):
+class TemplateValuesSerializer(StrictSerializer):
     values = serializers.DictField(default=None, help_text="By default, the examples.")
 
 
@@ -51,7 +41,7 @@ class TemplateTrialSerializer(TemplateDraftSerializer, TemplateValuesSerializer)
     pass
 
 
-class TemplatePublishSerializer(_Strict):
+class TemplatePublishSerializer(StrictSerializer):
     live = serializers.IntegerField(
         default=None, help_text="Refuse unless this is the live version's number, or 0 for none."
     )
@@ -137,7 +127,7 @@ class TemplateDiffSerializer(serializers.Serializer[Any]):
     variables = DiffLineSerializer(many=True)
 
 
-class SynonymsSerializer(_Strict):
+class SynonymsSerializer(StrictSerializer):
     values = BulkField(
         list[str],
         child=serializers.ListField(child=serializers.CharField()),
@@ -173,7 +163,7 @@ class EquivalenceSetDetailSerializer(EquivalenceSetSerializer):
         return {value: synonyms for value, *synonyms in chosen.groups}
 
 
-class CsvUploadSerializer(serializers.Serializer[Any]):
+class CsvUploadSerializer(StrictSerializer):
     file = serializers.FileField()
     encoding = serializers.CharField(default="utf-8", max_length=40, help_text="Such as `gbk`.")
     replace = serializers.BooleanField(default=False)

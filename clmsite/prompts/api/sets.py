@@ -10,8 +10,9 @@ from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.api import valid
 from clmsite.console.parsers import BulkJsonParser
-from clmsite.patterns.api.base import ViewSetOfTenant, valid
+from clmsite.patterns.api.base import ViewSetOfTenant
 from clmsite.prompts import csv_file, selectors, services
 from clmsite.prompts.api import serializers
 from clmsite.prompts.api.templates import of_a_tenant

@@ -9,8 +9,9 @@ from rest_framework.generics import get_object_or_404
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from clmsite.console.api import valid
 from clmsite.console.roles import IsAdmin, IsViewer
-from clmsite.patterns.api.base import CONFLICT, ViewSetOfTenant, valid
+from clmsite.patterns.api.base import CONFLICT, ViewSetOfTenant
 from clmsite.prompts import drafting, selectors, services
 from clmsite.prompts.api import serializers
 from clmsite.prompts.models import Template, Version
