@@ -5,6 +5,7 @@ from typing import Any
 from django.conf import settings
 
 from clm_engine.context.planner import is_question
+from clm_engine.errors import InvalidRequestError
 from clm_engine.protocol import Request, SamplingParams
 from clm_engine.validation import check_request
 from clmsite.contexts.chats import attach
@@ -32,7 +33,11 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     """Notes in the record what it learns on the way, so that a refusal is logged with it."""
     caller, record = exchange.caller, exchange.record
     large = len(body) > INLINE_BODY_BYTES
-    chat = await call(large, lambda: schema.parse(body, settings.CLM.max_messages))
+    try:
+        chat = await call(large, lambda: schema.parse(body, settings.CLM.max_messages))
+    except InvalidRequestError:  # Its message is logged, and may quote the sender.
+        _note_sender(exchange, await call(large, lambda: schema.sender_of(body)))
+        raise
     record.streamed = bool(chat.stream)
     _note_sender(exchange, chat)
     model = catalog.find(chat.model)
@@ -82,7 +87,7 @@ async def prepare(exchange: Exchange, body: bytes) -> tuple[ChatRequest, Request
     return chat, request
 
 
-def _note_sender(exchange: Exchange, chat: ChatRequest) -> None:
+def _note_sender(exchange: Exchange, chat: ChatRequest | schema.Sender) -> None:
     record, tenant = exchange.record, exchange.caller.cache_identity
     record.user_key = key_of(tenant, Kind.USER, chat.user)
     record.safety_key = key_of(tenant, Kind.USER, chat.safety_identifier)

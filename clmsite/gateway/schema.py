@@ -1,5 +1,6 @@
 """The body of a chat request. As at OpenAI, null means the default; unknown fields are ignored."""
 
+import codecs
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -145,7 +146,32 @@ class ChatRequest(msgspec.Struct, dict=True):
         return SamplingParams(**{name: value for name, value in given.items() if value is not None})
 
 
+class _NamedSession(msgspec.Struct):
+    session: str | None = None
+
+
+class Sender(msgspec.Struct):
+    """The fields of a request by which an erasure finds it."""
+
+    user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
+    clm: _NamedSession | None = None
+
+    @property
+    def session(self) -> str:
+        return (self.clm and self.clm.session) or ""
+
+
 _DECODER = msgspec.json.Decoder(ChatRequest)
+
+
+def sender_of(body: bytes) -> Sender:
+    """Of a body that `parse` refused. Other fields are skipped, and take no memory."""
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=Sender)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Sender()
 
 
 def parse(body: bytes, max_messages: int) -> ChatRequest:

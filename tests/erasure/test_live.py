@@ -78,6 +78,7 @@ def test_nothing_of_an_erased_user_is_left_and_the_same_request_misses(server, c
     # It names no user, but its prompt has the earlier turn.
     chat(http, "And my name?", cache_salt=salt, clm={"session": session}).raise_for_status()
     http.post("/v1/feedback", json={"id": first["id"], "completed": True}).raise_for_status()
+    assert marker in chat(http, "Hi.", tool_choice=marker, **sender).json()["error"]["message"]
     bystander = chat(http, "Hello.", user="another", clm={"session": "theirs"}).json()
     entries = eventually(lambda: kv_files(server, salt))
     eventually(
@@ -91,7 +92,7 @@ def test_nothing_of_an_erased_user_is_left_and_the_same_request_misses(server, c
 
     erased = finished(console, erased)
     counts = {name: count for name, count in erased["counts"].items() if count}
-    assert (counts, erased["workers"]) == ({"requests": 3, "sessions": 1, "feedback": 1}, ["local"])
+    assert (counts, erased["workers"]) == ({"requests": 4, "sessions": 1, "feedback": 1}, ["local"])
     assert files_with(server, marker, user, salt, session, first["id"]) == []
     assert not any(path.exists() for path in entries)
     assert server.record(bystander["id"])["messages"]
