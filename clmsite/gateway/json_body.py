@@ -14,6 +14,7 @@ MAX_VALUES = 500_000
 
 T = TypeVar("T")
 
+_SHOWN_CHARS = 150
 _PATH = re.compile(r" - at `(?:key` in `)?\$\.(.+)`$")
 _MISSING = re.compile(r"^Object missing required field `(\w+)`$")
 _ESCAPED_QUOTE_OR_BACKSLASH = re.compile(rb'\\[\\"]')
@@ -41,6 +42,8 @@ def decode(body: bytes, decoder: msgspec.json.Decoder[T], max_values: int = MAX_
 
 
 def invalid_field(message: str) -> InvalidRequestError:
+    if len(message) > 2 * _SHOWN_CHARS:  # It quotes a bad value whole, and is logged.
+        message = f"{message[:_SHOWN_CHARS]}…{message[-_SHOWN_CHARS:]}"
     if missing := _MISSING.match(message):
         return InvalidRequestError(f"`{missing[1]}` is required.", param=missing[1])
     if path := _PATH.search(message):

@@ -72,6 +72,12 @@ def test_a_body_that_cannot_be_read_gets_the_reason(http, body, words):
     assert words in error_of(http.post(CHAT, content=body), 400)["message"]
 
 
+def test_a_long_bad_value_is_not_repeated_whole(http):
+    error = error_of(http.post(CHAT, json={"messages": HI, "tool_choice": "a" * 100_000}), 400)
+    assert error["param"] == "tool_choice"
+    assert len(error["message"]) < 400
+
+
 def test_commas_in_text_are_no_values(http):
     assert http.post(CHAT, content=with_field(b'"x": "%b"' % (b'\\",' * MAX_VALUES))).is_success
 
