@@ -55,9 +55,12 @@ def earlier_version(tenant: Tenant, kind: str) -> int | None:
     return next(filter(getattr(tenant.policy, knob).__ne__, numbers), None)
 
 
-def version_choices(tenant: Tenant, kind: str) -> list[tuple[int, str]]:
-    numbers = versions(tenant, kind).values_list("version", flat=True)
-    return [(number, _("Version %(number)d") % {"number": number}) for number in numbers]
+def version_choices(tenant: Tenant) -> dict[str, list[tuple[int, str]]]:
+    """By kind, newest first."""
+    choices: dict[str, list[tuple[int, str]]] = {}
+    for kind, number in tenant.heads.values_list("kind", "version"):
+        choices.setdefault(kind, []).append((number, _("Version %(number)d") % {"number": number}))
+    return choices
 
 
 def served() -> list[ModelIdentity]:

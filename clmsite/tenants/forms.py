@@ -48,11 +48,12 @@ class PolicyForm(forms.Form):
             self.fields[name] = field = _form_field(knob)
             # A page from before an upgrade lacks the newer knobs, which keep their values.
             field.required = field.required and (data is None or self.add_prefix(name) in data)
+        trained = version_choices(tenant) if tenant else {}
         for kind, name in TRAINED_KNOBS.items():
             number = self.fields.pop(name, None)
-            if tenant and number and (versions := version_choices(tenant, kind)):
+            if number and kind in trained:
                 self.fields[name] = forms.TypedChoiceField(
-                    choices=[(0, gettext("Untrained")), *versions],
+                    choices=[(0, gettext("Untrained")), *trained[kind]],
                     coerce=int,
                     required=False,
                     label=number.label,
