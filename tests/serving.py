@@ -28,6 +28,15 @@ def eventually(probe, seconds=60):
     return value
 
 
+def children_running(module, parent):
+    """Another child may end at any moment, which process_iter allows for."""
+    return [
+        process
+        for process in psutil.process_iter(["ppid", "cmdline"])
+        if process.info["ppid"] == parent and module in (process.info["cmdline"] or ())
+    ]
+
+
 def environment(folder, **settings):
     settings = {
         "data_dir": folder / "data",
@@ -94,8 +103,7 @@ class Server:
         return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
 
     def worker_process(self):
-        children = psutil.Process(self.process.pid).children()
-        [worker] = [child for child in children if "clmsite.workers.child" in child.cmdline()]
+        [worker] = children_running("clmsite.workers.child", self.process.pid)
         return worker
 
     @contextmanager

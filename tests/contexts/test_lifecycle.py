@@ -126,6 +126,8 @@ def test_deleting_removes_the_text_and_the_kv_wherever_it_stood(team, site):
 
     team.call("DELETE", f"/{amendment['id']}")
     assert error(team.chat([QUESTION], context=both)) == (404, "context_not_found")
+    # The disk is cleared in the background.
+    eventually(lambda: len(files_on_disk(site) - before) == contract["held_tokens"] // 32)
     assert 0 <= contract["held_tokens"] - team.ask(spelt_out)["cached"] < 32
     team.call("DELETE", f"/{contract['id']}")
     eventually(lambda: not files_on_disk(site) - before)

@@ -17,7 +17,7 @@ from clmsite.jobs.child import NICENESS
 from clmsite.jobs.kinds import AUTO_LEARN, KINDS, MINE_UPLOAD
 from clmsite.jobs.models import Run
 from clmsite.tenants.services import delete_tenant
-from tests.serving import eventually
+from tests.serving import children_running, eventually
 
 with_commits = pytest.mark.django_db(transaction=True)
 
@@ -109,9 +109,7 @@ def test_a_killed_process_is_a_failed_run_and_the_next_one_runs(upload):
     refused, me = upload(), psutil.Process()
 
     def kill_once_niced():
-        [child] = eventually(
-            lambda: [one for one in me.children() if "clmsite.jobs.child" in one.cmdline()]
-        )
+        [child] = eventually(lambda: children_running("clmsite.jobs.child", me.pid))
         try:
             eventually(lambda: child.nice() == min(me.nice() + NICENESS, 19))
             niced.set()
