@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--system", choices=["policy", "short"], default="policy")
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--min-confidence", type=float, default=0.85)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data_dir:
